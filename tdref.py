@@ -1094,18 +1094,11 @@ type _Values = dict[Hashable, _Value]
 _IMPROPER_VALUE = (-math.inf, 0.0)
 _RELATIVE_ERROR = 5e-14
 _BACKUPS_PER_STATE = 6  # more would save evaluations, but on most grids not enough to save time
+_OVERFLOW_MESSAGE = "returns overflow: episodes terminate too rarely, or rewards are too large"
 
 
 class _LoopError(ValueError):
     """The undiscounted return is undefined, because a loop with nonzero rewards has no exit."""
-
-
-class _Equation(NamedTuple):
-    """A Bellman equation: value = reward + sum(coefficient * the value of another state)."""
-
-    reward: float
-    magnitude: float
-    coefficients: list[tuple[int, float]]  # state index, coefficient
 
 
 def solve(world: World, *, gamma: float, epsilon: float = 0) -> Any:
@@ -1283,96 +1276,89 @@ def _find_proper_policy(P: _Model, epsilon: float) -> _Policy:
 
 def _evaluate_chain(chain: _Chain, gamma: float) -> _Values:
     """Solve the Bellman equations exactly, by Gaussian elimination and back substitution."""
-    values = [0.0] * (len(chain) + 1)  # the last index is the terminal state
-    magnitudes = [0.0] * (len(chain) + 1)
-    for index, equation in reversed(_eliminate_states(chain, gamma).items()):
-        for later, coefficient in equation.coefficients:
-            values[index] += coefficient * values[later]
-            magnitudes[index] += coefficient * magnitudes[later]
-        values[index] += equation.reward
-        magnitudes[index] += equation.magnitude
-        if not math.isfinite(magnitudes[index]):
-            raise ValueError(
-                "returns overflow: episodes terminate too rarely, or rewards are too large"
-            )
-    return {state: (values[index], magnitudes[index]) for index, state in enumerate(chain)}
+    equations = {state: _Equation(outcomes, gamma) for state, outcomes in chain.items()}
+    values: _Values = {_TERMINAL: (0.0, 0.0)}
+    for state in reversed(_eliminate_states(equations)):
+        value, magnitude = equations[state].reward, equations[state].magnitude
+        for next_state, coefficient in equations[state].coefficients.items():
+            next_value, next_magnitude = values[next_state]
+            value += coefficient * next_value
+            magnitude += coefficient * next_magnitude
+        if not math.isfinite(magnitude):
+            raise ValueError(_OVERFLOW_MESSAGE)
+        values[state] = value, magnitude
+    return values
 
 
-def _eliminate_states(chain: _Chain, gamma: float) -> dict[int, _Equation]:
-    """Rewrite each state's Bellman equation in terms of only the states eliminated after it."""
-    states = list(chain)
-    indices = {state: index for index, state in enumerate(states)}
-    terminal = len(states)
-    successors = [
-        {
-            terminal if terminated else indices[next_state]
-            for _, next_state, _, terminated in chain[state]
-        }
-        for state in states
-    ]
-    equations: dict[int, _Equation] = {}
-    for index, earlier_states, later_states in _plan_elimination(successors):
-        mean_reward = magnitude = 0.0
-        coefficients = [0.0] * (terminal + 1)
+class _Equation:
+    """A Bellman equation: value = reward + the sum of coefficients[state] * that state's value."""
+
+    def __init__(self, outcomes: list[_Outcome], gamma: float) -> None:
+        self.reward = self.magnitude = 0.0
+        self.coefficients: dict[Hashable, float] = defaultdict(float)
         if gamma < 1:  # discounting is equivalent to terminating with probability 1 - gamma
-            coefficients[terminal] = 1 - gamma
-            later_states = later_states | {terminal}
-        for probability, next_state, reward, terminated in chain[states[index]]:
-            mean_reward += probability * reward
-            magnitude += probability * abs(reward)
-            coefficients[terminal if terminated else indices[next_state]] += gamma * probability
-        for earlier in earlier_states:  # substitute that state's equation
-            weight = coefficients[earlier]
-            equation = equations[earlier]
-            mean_reward += weight * equation.reward
-            magnitude += weight * equation.magnitude
-            for later, coefficient in equation.coefficients:
-                coefficients[later] += weight * coefficient
-        if not later_states:  # a loop with no exit
-            if magnitude > 0:
+            self.coefficients[_TERMINAL] = 1 - gamma
+        for probability, next_state, reward, terminated in outcomes:
+            self.reward += probability * reward
+            self.magnitude += probability * abs(reward)
+            self.coefficients[_TERMINAL if terminated else next_state] += gamma * probability
+
+    def isolate_state(self, state: Hashable) -> None:
+        """Remove the equation's own state from its right-hand side."""
+        self.coefficients.pop(state, None)
+        if not self.coefficients:  # a loop with no exit
+            if self.magnitude > 0:
                 raise _LoopError(
-                    f"the policy can loop at state {states[index]!r} forever: use a gamma below 1"
+                    f"the policy can loop at state {state!r} forever: use a gamma below 1"
                 )
-            equations[index] = _Equation(0.0, 0.0, [(terminal, 1.0)])
-            continue
+            self.coefficients[_TERMINAL] = 1.0  # no reward follows, as after termination
         # Sum the exits, because 1 - P(self-transition) loses precision when they are small.
-        exit_probability = math.fsum([coefficients[later] for later in later_states]) or math.nan
-        equations[index] = _Equation(
-            mean_reward / exit_probability,
-            magnitude / exit_probability,
-            [(later, coefficients[later] / exit_probability) for later in later_states],
-        )
-    return equations
+        exit_probability = math.fsum(self.coefficients.values())
+        if exit_probability == 0:  # underflow
+            raise ValueError(_OVERFLOW_MESSAGE)
+        self.reward /= exit_probability
+        self.magnitude /= exit_probability
+        for next_state in self.coefficients:
+            self.coefficients[next_state] /= exit_probability
+
+    def substitute_state(self, state: Hashable, equation: _Equation) -> None:
+        """Replace a state on the right-hand side with that state's equation."""
+        weight = self.coefficients.pop(state)
+        self.reward += weight * equation.reward
+        self.magnitude += weight * equation.magnitude
+        coefficients = self.coefficients  # a local is faster, and this loop dominates the time
+        for next_state, coefficient in equation.coefficients.items():
+            coefficients[next_state] += weight * coefficient
 
 
-def _plan_elimination(successors: list[set[int]]) -> Iterator[tuple[int, list[int], set[int]]]:
-    """Yield each state with the earlier states to substitute, and the later ones that remain.
+def _eliminate_states(equations: dict[Hashable, _Equation]) -> list[Hashable]:
+    """Rewrite each equation in terms of only the states eliminated after it, and return the order.
 
-    Eliminating a state connects each of its predecessors to each of its successors. Taking the
-    state with the fewest such pairs first (the Markowitz rule) keeps the equations short.
+    Eliminating a state adds each of its terms to each equation that depends on it. Taking the
+    state with the fewest such additions first (the Markowitz rule) keeps the equations short.
     """
-    predecessors = defaultdict(set)
-    for index, next_indices in enumerate(successors):
-        for next_index in next_indices:
-            predecessors[next_index].add(index)
-    substitutions = defaultdict(list)
-    heap = [(0, index) for index in range(len(successors))]
+    dependents = defaultdict(set)
+    for state, equation in equations.items():
+        for next_state in equation.coefficients:
+            dependents[next_state].add(state)
+    order = []
+    heap = [(0, index, state) for index, state in enumerate(equations)]  # index breaks ties
     while heap:
-        stored_cost, index = heapq.heappop(heap)
-        successors[index].discard(index)
-        predecessors[index].discard(index)
-        cost = len(predecessors[index]) * len(successors[index])
+        stored_cost, index, state = heapq.heappop(heap)
+        equation = equations[state]
+        dependents[state].discard(state)
+        cost = len(dependents[state]) * len(equation.coefficients)
         if cost > stored_cost:
-            heapq.heappush(heap, (cost, index))
+            heapq.heappush(heap, (cost, index, state))
             continue
-        for predecessor in predecessors[index]:
-            successors[predecessor] |= successors[index]
-            successors[predecessor].remove(index)
-            substitutions[predecessor].append(index)
-        for successor in successors[index]:
-            predecessors[successor] |= predecessors[index]
-            predecessors[successor].remove(index)
-        yield index, substitutions[index], successors[index]
+        equation.isolate_state(state)
+        for dependent in dependents[state]:
+            equations[dependent].substitute_state(state, equation)
+        for next_state in equation.coefficients:
+            dependents[next_state] |= dependents[state]
+            dependents[next_state].discard(state)
+        order.append(state)
+    return order
 
 
 def _improve_policy(

@@ -276,10 +276,15 @@ def parametrize_cases(parameters, /, **cases):
 
 @st.composite
 def draw_model(
-    draw, always_terminates=False, rewards=(-3, -1, 0, Fraction(1, 10), 2), max_outcomes=2
+    draw,
+    always_terminates=False,
+    rewards=(-3, -1, 0, Fraction(1, 10), 2),
+    max_outcomes=2,
+    min_states=1,
+    max_states=4,
 ):
-    """Draw a model P in Fractions, with up to four states of up to three actions."""
-    n_states = draw(st.integers(1, 4))
+    """Draw a model P in Fractions, with up to three actions in each state."""
+    n_states = draw(st.integers(min_states, max_states))
     weights = st.integers(1, 3)
     next_states = st.integers(0, n_states - 1)
     terminated = st.sampled_from([False, False, True])
@@ -1495,8 +1500,24 @@ def test_evaluate_solves_bellman_equations(case, gamma, epsilon):
     assert evaluate(World(P, 0), q, gamma=gamma, epsilon=epsilon) == approx(expected)
 
 
-@given(draw_model_and_table(rewards=(0, 0, 0, -1, 1)), epsilons)
-@settings(max_examples=200)
+@st.composite
+def draw_looping_model(draw, max_states=9):
+    """Draw a model in which many actions are self-transitions of reward 0."""
+    P = draw(draw_model(rewards=(0, 0, 0, -1, 1), min_states=3, max_states=max_states))
+    for state, actions in enumerate(P):
+        if draw(st.booleans()):
+            actions.insert(0, [(1, state, 0, False)])
+    return P
+
+
+@st.composite
+def draw_looping_model_and_table(draw):
+    P = draw(draw_looping_model())
+    return P, [[draw(st.integers(0, 1)) for _ in actions] for actions in P]
+
+
+@given(draw_looping_model_and_table(), st.just(0) | epsilons)
+@settings(max_examples=500)
 def test_evaluate_accepts_only_zero_reward_loops(case, epsilon):
     P, q = case
     expected = compute_exact_return(P, q, 1, epsilon)
@@ -1505,6 +1526,17 @@ def test_evaluate_accepts_only_zero_reward_loops(case, epsilon):
             evaluate(World(P, 0), q, gamma=1, epsilon=epsilon)
     else:
         assert evaluate(World(P, 0), q, gamma=1, epsilon=epsilon) == approx(expected)
+
+
+def test_evaluate_counts_probability_of_entering_loop():
+    q = [[1, 0, 0, 0], [1, 0, 1, 0], [1, 0, 1, 0], [0, 0, 0, 0]]  # state 0 never leaves
+    assert evaluate(frozen_lake(".S.G", slippery=False), q, gamma=1) == approx(1 / 3)
+
+
+def test_evaluate_accepts_reward_before_loop():
+    P = [[[(1, 1, 5, False)]], [[(1, 1, 0, False)], [(1, None, -1, True)]]]
+    world = World(P, {1: 0.5, 0: 0.5})
+    assert evaluate(world, solve(world, gamma=1), gamma=1) == approx(2.5)
 
 
 @given(draw_model_and_table(), open_unit_interval, unit_interval)
