@@ -38,7 +38,7 @@ import math
 import os
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from random import Random
 from typing import Any, NamedTuple, Protocol, SupportsFloat
@@ -1084,8 +1084,12 @@ def _may_have_reward_last(log: list[_Transition]) -> bool:
 # ---- Dynamic programming (a copy may delete everything from here down) ----
 
 _TERMINAL = sentinel("_TERMINAL")  # the next state of every outcome that terminates
-type _Chain = dict[Hashable, list[_Outcome]]  # each state's outcomes under one policy
-type _Policy = dict[Hashable, int]  # each state's greedy action
+type _Pair = tuple[Hashable, int]  # state, action
+type _Predecessors = dict[Hashable, list[_Pair]]  # by next state
+type _Policy = dict[Hashable, dict[int, float]]  # the probability of each action that it can take
+
+# Each state's greedy action. None means to stop: to take no action, and so have value 0.
+type _GreedyPolicy = dict[Hashable, int | None]
 
 # An expected return, and its magnitude: the same return with every reward made positive. Rounding
 # error is proportional to the magnitude, even where rewards cancel. A NamedTuple is slower here.
@@ -1108,33 +1112,30 @@ def solve(world: World, *, gamma: float, epsilon: float = 0) -> Any:
     gamma     the discount factor
     epsilon   0 gives the table that Q-learning converges to; otherwise it is that of both Sarsas
 
-    The table is a list if the states are 0 to n - 1, and otherwise a dict. At gamma=1, a policy
-    must terminate or loop with every reward 0. An action that no such policy takes has value -inf.
+    The table is a list if the states are 0 to n - 1, and otherwise a dict.
+
+    At gamma=1, a loop with every reward 0 has value 0. An action has value -inf if no policy can
+    then avoid a loop of negative mean reward. A loop of positive mean reward raises a ValueError.
     """
     gamma, epsilon = _parse_problem(world, gamma, epsilon)
+    P = world.P
+    predecessors = _find_predecessors(P)
     if gamma == 1:
-        P = _add_stop_actions(world.P, epsilon)
-        policy = _find_proper_policy(P, epsilon)
+        greedy = _find_proper_policy(P, predecessors, epsilon)
+        if not _get_start_distribution(world).keys() <= greedy.keys():
+            raise ValueError(
+                f"gamma must be below 1 if every policy may never terminate, got {gamma}"
+            )
+        improper = {state: P[state] for state in P if P[state] and state not in greedy}
+        _check_loops_are_negative(improper, predecessors, epsilon)
     else:
-        P = world.P
-        policy = {state: 0 for state in P if P[state]}
-    if not _get_start_distribution(world).keys() <= policy.keys():
-        raise ValueError(f"gamma must be below 1 if every policy may never terminate, got {gamma}")
-
-    evaluated_policies = []
-    while policy not in evaluated_policies:  # so that rounding error cannot cause an endless cycle
-        evaluated_policies.append(policy)
-        one_hot = {state: [action == policy[state] for action in P[state]] for state in policy}
-        chain = _build_markov_chain(P, one_hot, epsilon, policy)
-        values = _evaluate_chain(chain, gamma)
-        policy = _improve_policy(P, policy, values, gamma, epsilon)
-
-    q = {state: _merge_ties(_compute_row(P[state], values, gamma)) for state in P}
-    _check_ties(_build_markov_chain(P, q, epsilon, policy), chain, values, gamma, epsilon)
-    table = _make_zero_table(_get_action_counts(world))
-    for state, actions in world.P.items():
-        table[state] = q[state][: len(actions)]  # without the stop action
-    return table
+        greedy = {state: 0 for state in P if P[state]}
+    policy, values = _iterate_policy(P, predecessors, greedy, gamma, epsilon)
+    q = _make_zero_table(_get_action_counts(world))
+    for state, actions in P.items():
+        q[state] = _merge_ties(_compute_row(actions, values, gamma))
+    _check_ties(P, q, policy, values, gamma, epsilon)
+    return q
 
 
 def evaluate(world: World, q: _Table, *, gamma: float, epsilon: float = 0) -> float:
@@ -1151,9 +1152,9 @@ def evaluate(world: World, q: _Table, *, gamma: float, epsilon: float = 0) -> fl
     rows = _parse_table(q, _get_action_counts(world))
     start = _get_start_distribution(world)
     try:
-        values = _evaluate_chain(_build_markov_chain(world.P, rows, epsilon, start), gamma)
+        values = _evaluate_policy(world.P, _derive_policy(world.P, rows, epsilon, start), gamma)
     except _LoopError as error:
-        if _is_proper(_build_markov_chain(world.P, rows, 1, start)):
+        if _is_proper(world.P, _derive_policy(world.P, rows, 1, start)):
             raise ValueError(f"{error}, or an epsilon above 0") from None
         raise
     return math.fsum(probability * values[state][0] for state, probability in start.items())
@@ -1174,109 +1175,116 @@ def _parse_problem(world: World, gamma: float, epsilon: float) -> tuple[float, f
     return _parse_unit_interval("gamma", gamma), _parse_unit_interval("epsilon", epsilon)
 
 
-def _build_markov_chain(P: _Model, q: _Table, epsilon: float, starts: Iterable[Hashable]) -> _Chain:
-    """Return the chain of acting epsilon-greedily on q, over the states reachable from starts."""
-    chain: _Chain = {}
+def _derive_policy(P: _Model, q: _Table, epsilon: float, starts: Iterable[Hashable]) -> _Policy:
+    """Return the epsilon-greedy policy on q, over the states that it can reach from starts."""
+    policy: _Policy = {}
     queue = list(starts)
     for state in queue:  # the queue grows during the loop
-        if state not in chain:
-            chain[state] = [
-                (weight * probability, next_state, reward, terminated)
-                for action, weight in enumerate(policy_weights(q[state], epsilon=epsilon))
-                if weight
-                for probability, next_state, reward, terminated in P[state][action]
+        if state not in policy:
+            weights = policy_weights(q[state], epsilon=epsilon)
+            policy[state] = {action: weight for action, weight in enumerate(weights) if weight}
+            queue += [
+                next_state
+                for action in policy[state]
+                for _, next_state, _, terminated in P[state][action]
+                if not terminated
             ]
-            queue += [next_state for _, next_state, _, terminated in chain[state] if not terminated]
-    return chain
+    return policy
 
 
-def _search_from_termination(chain: _Chain) -> dict[Hashable, _Outcome]:
-    """Return the states that can terminate, each with the first outcome on a shortest path."""
-    predecessors = defaultdict(list)
-    for state, outcomes in chain.items():
-        for outcome in outcomes:
-            _, next_state, _, terminated = outcome
-            predecessors[_TERMINAL if terminated else next_state].append((state, outcome))
-    first_outcomes = {}
-    queue: list[Hashable] = [_TERMINAL]
-    for next_state in queue:  # the queue grows during the loop
-        for state, outcome in predecessors[next_state]:
-            if state not in first_outcomes:
-                first_outcomes[state] = outcome
-                queue.append(state)
-    return first_outcomes
+# Proper policies: those that terminate with probability 1
 
 
-def _is_proper(chain: _Chain) -> bool:
-    """Test whether the chain terminates with probability 1 from every state."""
-    return len(_search_from_termination(chain)) == len(chain)
-
-
-def _find_predecessors(P: _Model) -> dict[Hashable, list[tuple[Hashable, int]]]:
-    """Return each (state, action) that can lead to a state without terminating."""
+def _find_predecessors(P: _Model) -> _Predecessors:
+    """Return each (state, action) that can lead to each state, or to _TERMINAL."""
     predecessors = defaultdict(list)
     for state, actions in P.items():
         for action, outcomes in actions.items():
-            pair = (state, action)
             for _, next_state, _, terminated in outcomes:
-                if not terminated:
-                    predecessors[next_state].append(pair)
+                predecessors[_TERMINAL if terminated else next_state].append((state, action))
     return predecessors
 
 
-def _add_stop_actions(P: _Model, epsilon: float) -> _Model:
-    """Where a policy can loop forever with every reward 0, add an equivalent terminating action."""
-    predecessors = _find_predecessors(P)
-    loop_actions = {state: set(actions) for state, actions in P.items()}
-    exclusions = [
+def _search_from_termination(
+    predecessors: _Predecessors,
+    actions: Mapping[Hashable, Container[int]],
+    stop_states: Iterable[Hashable] = (),
+) -> _GreedyPolicy:
+    """Return the states that can terminate or stop, each with a shortest path's first action."""
+    greedy: _GreedyPolicy = dict.fromkeys(stop_states)
+    queue = [_TERMINAL, *greedy]
+    for next_state in queue:  # the queue grows during the loop
+        for state, action in predecessors[next_state]:
+            if state not in greedy and action in actions.get(state, ()):
+                greedy[state] = action
+                queue.append(state)
+    return greedy
+
+
+def _is_proper(P: _Model, policy: _Policy) -> bool:
+    return len(_search_from_termination(_find_predecessors(P), policy)) == len(policy)
+
+
+def _remove_actions(
+    P: _Model, predecessors: _Predecessors, pairs: list[_Pair], epsilon: float
+) -> dict[Hashable, set[int]]:
+    """Return each state's actions, less pairs and any that can lead to a state with none left."""
+    remaining = {state: set(actions) for state, actions in P.items()}
+    queue = pairs.copy()
+    for state, action in queue:  # the queue grows during the loop
+        if action in remaining[state]:
+            # Exploration takes every action, so removing one removes them all.
+            remaining[state] -= set(P[state]) if epsilon else {action}
+            if not remaining[state]:
+                queue += predecessors[state]
+    return remaining
+
+
+def _find_proper_policy(P: _Model, predecessors: _Predecessors, epsilon: float) -> _GreedyPolicy:
+    """Return a proper policy on the states that have one. It stops in a loop of zero rewards."""
+    loop_exits = [
         (state, action)
         for state, actions in P.items()
         for action, outcomes in actions.items()
         if any(terminated or reward != 0 for _, _, reward, terminated in outcomes)
     ]
-    for state, action in exclusions:  # the list grows during the loop
-        if action in loop_actions[state]:
-            # Exploration takes every action, so excluding one excludes them all.
-            loop_actions[state] -= set(P[state]) if epsilon else {action}
-            if not loop_actions[state]:
-                exclusions += predecessors[state]
-    stop = [(1.0, None, 0.0, True)]
-    return P | {state: P[state] | {len(P[state]): stop} for state in P if loop_actions[state]}
-
-
-def _find_proper_policy(P: _Model, epsilon: float) -> _Policy:
-    """Return a proper policy for each state of P that can terminate with probability 1."""
-    candidates: Mapping[Hashable, object] = P
+    loop_actions = _remove_actions(P, predecessors, loop_exits, epsilon)
+    stop_states = [state for state in P if loop_actions[state]]
+    improper_pairs: list[_Pair] = []
     while True:
-        safe_actions = {}
-        for state in candidates:
-            actions = {
-                action: outcomes
-                for action, outcomes in P[state].items()
-                if all(
-                    terminated or next_state in candidates
-                    for _, next_state, _, terminated in outcomes
-                )
-            }
-            if epsilon == 0 or len(actions) == len(P[state]):  # exploration takes every action
-                safe_actions[state] = actions
-        chain = {
-            state: [*outcomes for outcomes in actions.values()]
-            for state, actions in safe_actions.items()
+        actions = _remove_actions(P, predecessors, improper_pairs, epsilon)
+        greedy = _search_from_termination(predecessors, actions, stop_states)
+        pairs = [(state, action) for state in P if state not in greedy for action in actions[state]]
+        if not pairs:
+            return greedy
+        improper_pairs += pairs
+
+
+def _check_loops_are_negative(P: _Model, predecessors: _Predecessors, epsilon: float) -> None:
+    """Raise a _LoopError unless every loop in P has negative mean reward, and so has value -inf.
+
+    If every state may stop, policy iteration chooses a loop only if its mean reward is positive.
+    Each reward is raised slightly, so that this includes a loop whose rewards cancel.
+    """
+    raised = {
+        state: {
+            action: [
+                (probability, next_state, reward + 1e-9 * abs(reward), terminated)
+                for probability, next_state, reward, terminated in outcomes
+            ]
+            for action, outcomes in actions.items()
         }
-        first_outcomes = _search_from_termination(chain)
-        if len(first_outcomes) == len(candidates):
-            break
-        candidates = first_outcomes
-    return {
-        state: next(action for action in safe_actions[state] if outcome in P[state][action])
-        for state, outcome in first_outcomes.items()
+        for state, actions in P.items()
     }
+    _iterate_policy(raised, predecessors, dict.fromkeys(P), 1, epsilon)
 
 
-def _evaluate_chain(chain: _Chain, gamma: float) -> _Values:
+# Policy evaluation
+
+
+def _evaluate_policy(P: _Model, policy: _Policy, gamma: float) -> _Values:
     """Solve the Bellman equations exactly, by Gaussian elimination and back substitution."""
-    equations = {state: _Equation(outcomes, gamma) for state, outcomes in chain.items()}
+    equations = {state: _Equation(P[state], weights, gamma) for state, weights in policy.items()}
     values: _Values = {_TERMINAL: (0.0, 0.0)}
     for state in reversed(_eliminate_states(equations)):
         value, magnitude = equations[state].reward, equations[state].magnitude
@@ -1293,20 +1301,24 @@ def _evaluate_chain(chain: _Chain, gamma: float) -> _Values:
 class _Equation:
     """A Bellman equation: value = reward + the sum of coefficients[state] * that state's value."""
 
-    def __init__(self, outcomes: list[_Outcome], gamma: float) -> None:
+    def __init__(
+        self, actions: dict[int, list[_Outcome]], weights: dict[int, float], gamma: float
+    ) -> None:
         self.reward = self.magnitude = 0.0
         self.coefficients: dict[Hashable, float] = defaultdict(float)
         if gamma < 1:  # discounting is equivalent to terminating with probability 1 - gamma
             self.coefficients[_TERMINAL] = 1 - gamma
-        for probability, next_state, reward, terminated in outcomes:
-            self.reward += probability * reward
-            self.magnitude += probability * abs(reward)
-            self.coefficients[_TERMINAL if terminated else next_state] += gamma * probability
+        for action, weight in weights.items():
+            for probability, next_state, reward, terminated in actions[action]:
+                probability *= weight
+                self.reward += probability * reward
+                self.magnitude += probability * abs(reward)
+                self.coefficients[_TERMINAL if terminated else next_state] += gamma * probability
 
     def isolate_state(self, state: Hashable) -> None:
         """Remove the equation's own state from its right-hand side."""
         self.coefficients.pop(state, None)
-        if not self.coefficients:  # a loop with no exit
+        if not self.coefficients:  # a stop, or a loop with no exit
             if self.magnitude > 0:
                 raise _LoopError(
                     f"the policy can loop at state {state!r} forever: use a gamma below 1"
@@ -1361,34 +1373,70 @@ def _eliminate_states(equations: dict[Hashable, _Equation]) -> list[Hashable]:
     return order
 
 
+# Policy iteration
+
+
+def _iterate_policy(
+    P: _Model, predecessors: _Predecessors, greedy: _GreedyPolicy, gamma: float, epsilon: float
+) -> tuple[_Policy, _Values]:
+    """Return the best epsilon-greedy policy on the states of greedy, and its state values."""
+    evaluated = []
+    while greedy not in evaluated:  # so that rounding error cannot cause an endless cycle
+        evaluated.append(greedy)
+        policy = {
+            state: _add_exploration(action, len(P[state]), epsilon)
+            for state, action in greedy.items()
+        }
+        values = _evaluate_policy(P, policy, gamma)
+        greedy = _improve_policy(P, predecessors, greedy, values, gamma, epsilon)
+    return policy, values
+
+
+def _add_exploration(greedy_action: int | None, n_actions: int, epsilon: float) -> dict[int, float]:
+    """Return the probability of each action that can be taken, given the one greedy action."""
+    if greedy_action is None:
+        return {}
+    weights = dict.fromkeys(range(n_actions), epsilon / n_actions) if epsilon else {}
+    weights[greedy_action] = epsilon / n_actions + (1 - epsilon)
+    return weights
+
+
 def _improve_policy(
-    P: _Model, policy: _Policy, values: _Values, gamma: float, epsilon: float
-) -> _Policy:
+    P: _Model,
+    predecessors: _Predecessors,
+    greedy: _GreedyPolicy,
+    values: _Values,
+    gamma: float,
+    epsilon: float,
+) -> _GreedyPolicy:
     """Return a better policy, or an equal one if there is none.
 
-    Each sweep updates the values in place. The next one visits the predecessors of the states that
-    improved, so that an improvement can propagate far before the next exact evaluation.
+    Each backup updates a value in place. If it improves, the state's predecessors join the queue,
+    so that an improvement can propagate far before the next exact evaluation.
     """
-    policy = policy.copy()
+    greedy = greedy.copy()
     values = values.copy()
-    predecessors = _find_predecessors(P)
-    states = list(policy)
-    backup_count = 0
-    while states and backup_count < _BACKUPS_PER_STATE * len(policy):
-        affected: dict[Hashable, int] = {}  # a dict removes duplicate states and keeps their order
-        for state in states:
-            row = _compute_row(P[state], values, gamma)
-            best = max(row)
-            if _is_greater(best, row[policy[state]]):
-                policy[state] = row.index(best)
-            value = _average_row(row, policy[state], epsilon)
-            if _is_greater(value, values[state]):
-                values[state] = value
-                affected.update(predecessors[state])
-        backup_count += len(states)
-        # Reversing the order lets values propagate in both directions.
-        states = [state for state in reversed(affected) if state in policy]
-    return policy
+    queue = deque(greedy)
+    queued = set(greedy)
+    for _ in range(_BACKUPS_PER_STATE * len(greedy)):
+        if not queue:
+            break
+        state = queue.popleft()
+        queued.remove(state)
+        row = _compute_row(P[state], values, gamma)
+        action = greedy[state]
+        if action is None or _is_greater(max(row), row[action]):
+            action = row.index(max(row))
+        value = _average_row(row, _add_exploration(action, len(row), epsilon))
+        if _is_greater(value, values[state]):
+            greedy[state], values[state] = action, value
+            for predecessor, _ in predecessors[state]:
+                if predecessor in greedy and predecessor not in queued:
+                    queue.append(predecessor)
+                    queued.add(predecessor)
+        elif greedy[state] is not None:  # exploration can hide a better action's small gain
+            greedy[state] = action
+    return greedy
 
 
 def _compute_row(actions: dict[int, list[_Outcome]], values: _Values, gamma: float) -> list[_Value]:
@@ -1406,15 +1454,12 @@ def _compute_row(actions: dict[int, list[_Outcome]], values: _Values, gamma: flo
     return row
 
 
-def _average_row(row: list[_Value], greedy_action: int, epsilon: float) -> _Value:
-    if epsilon == 0:  # 0 * -inf would be NaN
-        return row[greedy_action]
-    value, magnitude = row[greedy_action]
-    values, magnitudes = zip(*row, strict=True)
-    return (
-        (1 - epsilon) * value + epsilon * sum(values) / len(row),
-        (1 - epsilon) * magnitude + epsilon * sum(magnitudes) / len(row),
-    )
+def _average_row(row: list[_Value], weights: dict[int, float]) -> _Value:
+    value = magnitude = 0.0
+    for action, weight in weights.items():
+        value += weight * row[action][0]
+        magnitude += weight * row[action][1]
+    return value, magnitude
 
 
 def _is_greater(first: _Value, second: _Value) -> bool:
@@ -1438,12 +1483,14 @@ def _merge_ties(row: list[_Value]) -> list[float]:
 
 
 def _check_ties(
-    merged: _Chain, unmerged: _Chain, values: _Values, gamma: float, epsilon: float
+    P: _Model, q: _Table, policy: _Policy, values: _Values, gamma: float, epsilon: float
 ) -> None:
-    """Reject false ties, whose small loss per step accumulates over a very long episode."""
-    if merged == unmerged:
+    """Reject false ties in q, whose small loss per step accumulates over a very long episode."""
+    stops = {state: weights for state, weights in policy.items() if not weights}
+    merged = _derive_policy(P, q, epsilon, policy) | stops
+    if merged == policy:
         return
-    merged_values = _evaluate_chain(merged, gamma)
+    merged_values = _evaluate_policy(P, merged, gamma)
     for state, (value, magnitude) in values.items():
         merged_value, merged_magnitude = merged_values[state]
         if abs(merged_value - value) > 1e-9 * max(magnitude, merged_magnitude):
@@ -1844,14 +1891,19 @@ def render(world: _Grid, q: _Table) -> str:
             f"Gymnasium's cliff or lake, got {world!r:.200}"
         )
     rows = _parse_table(q, _get_action_counts(world))
-    chain = _build_markov_chain(world.P, rows, 0, [world.start])
-    next_states = {next_state for outcomes in chain.values() for _, next_state, _, _ in outcomes}
+    policy = _derive_policy(world.P, rows, 0, [world.start])
+    reachable = {world.start} | {
+        next_state
+        for state, actions in policy.items()
+        for action in actions
+        for _, next_state, _, _ in world.P[state][action]
+    }
     symbols = []
     for state, cell in enumerate(world.cells):
         greedy = greedy_actions(rows[state])
         arrow = world.arrows[greedy[0]] if len(greedy) == 1 else "+"
         symbol = cell if cell in "CGH" else arrow
-        symbols.append(f"[{symbol}]" if state in chain or state in next_states else f" {symbol} ")
+        symbols.append(f"[{symbol}]" if state in reachable else f" {symbol} ")
     lines = itertools.batched(symbols, world.width, strict=True)
     return "\n".join("".join(line).rstrip() for line in lines)
 
@@ -1922,7 +1974,7 @@ def _format_mean_return(world: World, tables: list[_Table], gamma: float, epsilo
     """Give the mean expected return of the proper policies, and the count of the others."""
     returns = []
     for q in tables:
-        if _is_proper(_build_markov_chain(world.P, q, epsilon, [world.start])):
+        if _is_proper(world.P, _derive_policy(world.P, q, epsilon, [world.start])):
             returns.append(evaluate(world, q, gamma=gamma, epsilon=epsilon))
     if not returns:
         return "path loops"

@@ -31,7 +31,7 @@ from statistics import fmean, stdev
 from types import MappingProxyType, SimpleNamespace
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import tdref
@@ -1750,13 +1750,42 @@ def test_improper_action_has_infinite_cost():
     P = {
         "start": [[(1, "gamble", 5, False)], [(1, "end", 1, True), (0, "trap", 0, False)]],
         "gamble": [[(0.5, "trap", 0, False), (0.5, None, 9, True)]],
-        "trap": [[(1, "trap", 1, False)]],
+        "trap": [[(1, "trap", -1, False)]],
         "end": [],
         "safe": [[(1, None, 2, True)]],
     }
     expected = {"start": [-inf, 1], "gamble": [-inf], "trap": [-inf], "end": [], "safe": [2]}
     assert solve(World(P, "start"), gamma=1) == expected
     assert solve(World(P, "safe"), gamma=1, epsilon=0.1) == expected
+
+
+def test_solve_rejects_positive_loop_with_no_exit():
+    P = {"s": [[(1, "goal", 0, False)], [(1, "pit", -1, True)]], "goal": [[(1, "goal", 1, False)]]}
+    with pytest.raises(ValueError, match=r"'goal'.*gamma below 1"):
+        solve(World(P, "s"), gamma=1)
+
+
+@given(st.lists(st.lists(values, min_size=1, max_size=3), min_size=1, max_size=3), epsilons)
+@example([[1], [-1]], 0)
+@example([[1], [-2]], 0)
+@example([[1, -5]], Fraction(1, 10))
+@example([[1, -5]], Fraction(1, 2))
+@settings(max_examples=200)
+def test_cycle_has_infinite_cost_iff_mean_reward_is_negative(rewards_by_state, epsilon):
+    assume(not all(0 in rewards for rewards in rewards_by_state))  # that loop may have value 0
+    length = len(rewards_by_state)
+    P = {
+        state: [[(1, (state + 1) % length, reward, False)] for reward in rewards]
+        for state, rewards in enumerate(rewards_by_state)
+    }
+    P["bonus"] = [[(0.5, "bonus", 9, False), (0.5, 0, 9, False)]]  # positive, but it cannot last
+    P["start"] = [TERMINATING_OUTCOMES]
+    world = World(P, "start")
+    if sum(expected_value(rewards, epsilon=Fraction(epsilon)) for rewards in rewards_by_state) < 0:
+        assert solve(world, gamma=1, epsilon=epsilon)["bonus"] == [-inf]
+    else:
+        with pytest.raises(ValueError, match="gamma below 1"):
+            solve(world, gamma=1, epsilon=epsilon)
 
 
 # ---- Checking a learner ----
