@@ -413,7 +413,7 @@ class World:
 
     def _sample_outcome(self, outcomes: Iterable[tuple[Any, ...]]) -> tuple[Any, ...]:
         """Sample from a categorical distribution. Each outcome begins with its probability."""
-        uniform_sample = _sample_uniform(self._rng)
+        uniform_sample = (self._rng or _UNSEEDED_RNG).random()
         for outcome in outcomes:
             uniform_sample -= outcome[0]
             if uniform_sample < 0.0:
@@ -477,18 +477,13 @@ class _Discrete:
         self._rng = None if seed is None else Random(f"{self._name} {seed}")
 
     def sample(self) -> int:
-        return math.floor(_sample_uniform(self._rng) * self.n)
+        return math.floor((self._rng or _UNSEEDED_RNG).random() * self.n)
 
 
-def _sample_uniform(rng: Random | None) -> float:
-    """Sample from [0, 1). An unseeded object passes None, so its copies share no stream."""
-    return (rng or _get_process_rng(os.getpid())).random()
-
-
-@functools.cache
-def _get_process_rng(process_id: int) -> Random:
-    """Return one generator for each process, so that a forked process gets a new one."""
-    return Random()
+# Unseeded objects share this generator, so that a copy of one does not repeat its samples.
+_UNSEEDED_RNG = Random()
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_UNSEEDED_RNG.seed)
 
 
 # ==== Replay ====
@@ -517,7 +512,7 @@ def replay(
     """
     method = _parse_choice("method", method, _METHODS)
     alpha, gamma, epsilon = map(_convert_numpy_scalar, (alpha, gamma, epsilon))
-    _check_replay_arguments(q, method, gamma, epsilon)
+    _check_replay_arguments(q, method, epsilon)
     log = []
     steps = []
     for fields in transitions:
@@ -525,8 +520,9 @@ def replay(
         state, action, reward, next_state, next_action, _ = transition
         next_row, next_action = _get_next_row(q, next_state, next_action, method)
         old = q[state][action]
-        next_value = _compute_next_value(method, next_row, next_action, epsilon)
-        target = reward if next_row is None else reward + gamma * next_value
+        target = _compute_target(method, reward, next_row, next_action, gamma, epsilon)
+        # At reward 0 and gamma 1, the target is the value that the method reads from next_row.
+        next_value = _compute_target(method, 0, next_row, next_action, 1, epsilon)
         new = update(q, state, action, target, alpha=alpha)
         terms = (reward, next_value, alpha, gamma)
         steps.append(Step(state, action, old, target, target - old, new, terms))
@@ -535,15 +531,19 @@ def replay(
     return steps
 
 
-def _compute_next_value(
-    method: str, next_row: Sequence[float] | None, next_action: int, epsilon: Any
+def _compute_target(
+    method: str,
+    reward: float,
+    next_row: Sequence[float] | None,
+    next_action: int,
+    gamma: float,
+    epsilon: Any,
 ) -> float:
-    """Return the value that the method reads from next_row: its target at reward 0 and gamma 1."""
     if method == "q-learning":
-        return q_learning_target(0, next_row, gamma=1)
+        return q_learning_target(reward, next_row, gamma=gamma)
     if method == "expected-sarsa":
-        return expected_sarsa_target(0, next_row, gamma=1, epsilon=epsilon)
-    return sarsa_target(0, next_row, next_action, gamma=1)
+        return expected_sarsa_target(reward, next_row, gamma=gamma, epsilon=epsilon)
+    return sarsa_target(reward, next_row, next_action, gamma=gamma)
 
 
 class Step(NamedTuple):
@@ -826,17 +826,16 @@ def _parse_model(P: Iterable[object]) -> _Model:
         state: _convert_to_mapping(actions) for state, actions in _convert_to_mapping(P).items()
     }
     absorbing = {state for state, actions in given.items() if _is_absorbing(state, actions)}
-    model: _Model = {state: {} for state in given}
+    model = {}
     for state, actions in given.items():
         if actions.keys() != set(range(len(actions))):
             raise ValueError(
                 f"P[{state!r}] must number its actions from 0 with no gap, got {list(actions)}"
             )
-        for action in range(len(actions)):
-            try:
-                model[state][action] = _parse_outcomes(actions[action], given, absorbing)
-            except ValueError as error:
-                raise ValueError(f"P[{state!r}][{action}]: {error}") from None
+        model[state] = {
+            action: _parse_outcomes(f"P[{state!r}][{action}]", actions[action], given, absorbing)
+            for action in range(len(actions))
+        }
     return model
 
 
@@ -851,15 +850,22 @@ def _is_absorbing(state: Hashable, actions: Mapping[int, list[_Outcome]]) -> boo
 
 
 def _parse_outcomes(
-    outcomes: list[_Outcome], P: Mapping[Hashable, object], absorbing: set[Hashable]
+    name: str, outcomes: list[_Outcome], P: Mapping[Hashable, object], absorbing: set[Hashable]
 ) -> list[_Outcome]:
-    total = _sum_probabilities("probabilities", [outcome[0] for outcome in outcomes])
-    for _, next_state, reward, terminated in outcomes:
-        _check_boolean("terminated", terminated)
+    """Return the outcomes of positive probability, in floats, with probabilities that sum to 1."""
+    for probability, next_state, reward, terminated in outcomes:
+        if not probability >= 0:  # also rejects NaN
+            raise ValueError(f"{name} must have nonnegative probabilities, got {probability!r}")
+        _check_boolean(f"terminated in {name}", terminated)
         if not math.isfinite(reward):
-            raise ValueError(f"reward must be finite, got {reward!r}")
+            raise ValueError(f"{name} must have finite rewards, got {reward!r}")
         if not terminated and not P.get(next_state):
-            raise ValueError(f"next_state must have actions in P, got {next_state!r:.200}")
+            raise ValueError(
+                f"{name} must have only states with actions in P, got {next_state!r:.200}"
+            )
+    total = math.fsum([outcome[0] for outcome in outcomes])
+    if abs(total - 1) >= 1e-6:  # the tolerance allows for 32-bit floats
+        raise ValueError(f"{name} must have probabilities that sum to 1, got {total!r}")
     return [
         (
             float(probability) / total,
@@ -872,35 +878,27 @@ def _parse_outcomes(
     ]
 
 
-def _sum_probabilities(name: str, probabilities: list[float]) -> float:
-    for probability in probabilities:
-        if not probability >= 0:  # also rejects NaN
-            raise ValueError(f"{name} must be nonnegative, got {probability!r}")
-    total = math.fsum(probabilities)
-    if abs(total - 1) >= 1e-6:  # the tolerance allows for 32-bit floats
-        raise ValueError(f"{name} must sum to 1, got {total!r}")
-    return total
-
-
 def _parse_start(start: Any, P: _Model) -> Any:
     """Return one state, or a dict of the states with positive probability."""
     if isinstance(start, Hashable) and any(state == start and P[state] for state in P):
         return start
+    is_indexed = P.keys() == set(range(len(P)))
+    is_list = isinstance(start, list) or getattr(start, "ndim", 0) == 1
     if hasattr(start, "items"):
-        probabilities = dict(start.items())
-    elif (isinstance(start, list) or getattr(start, "ndim", 0) == 1) and len(start) == len(P):
-        probabilities = dict(enumerate(start))
+        given = dict(start.items())
+    elif is_indexed and is_list and len(start) == len(P):
+        given = dict(enumerate(start))
     else:
         raise ValueError(
-            "start must be a state that has actions in P, a dict of probabilities by state, "
-            f"or a list of {len(P)} probabilities, got {start!r:.200}"
+            "start must be a state that has actions in P, or a dict of probabilities by state"
+            + (f", or a list of {len(P)} probabilities" if is_indexed else "")
+            + f", got {start!r:.200}"
         )
-    total = _sum_probabilities("start probabilities", list(probabilities.values()))
-    distribution = {state: float(value) / total for state, value in probabilities.items() if value}
-    for state in distribution:
-        if not P.get(state):
-            raise ValueError(f"start states must have actions in P, got {state!r}")
-    return distribution
+    outcomes = [(given[state], state, 0.0, False) for state in given if given[state] != 0]
+    return {
+        state: probability
+        for probability, state, _, _ in _parse_outcomes("start", outcomes, P, absorbing=set())
+    }
 
 
 def _parse_layout(layout: Iterable[Iterable[str]], letters: str) -> list[str]:
@@ -942,8 +940,7 @@ _TERMINATION_HINT = "mark termination with next_state=None, or with a field name
 type _Transition = tuple[Any, ...]
 
 
-def _check_replay_arguments(q: _Table, method: str, gamma: float, epsilon: float | None) -> None:
-    _check_unit_interval("gamma", gamma)
+def _check_replay_arguments(q: _Table, method: str, epsilon: float | None) -> None:
     if method == "expected-sarsa" and epsilon is None:
         raise ValueError("expected-sarsa needs epsilon, got None")
     _check_table_type(q)
@@ -1287,15 +1284,19 @@ def _evaluate_policy(P: _Model, policy: _Policy, gamma: float) -> _Values:
     equations = {state: _Equation(P[state], weights, gamma) for state, weights in policy.items()}
     values: _Values = {_TERMINAL: (0.0, 0.0)}
     for state in reversed(_eliminate_states(equations)):
-        value, magnitude = equations[state].reward, equations[state].magnitude
-        for next_state, coefficient in equations[state].coefficients.items():
-            next_value, next_magnitude = values[next_state]
-            value += coefficient * next_value
-            magnitude += coefficient * next_magnitude
-        if not math.isfinite(magnitude):
+        equation = equations[state]
+        value, magnitude = _compute_weighted_sum(values, equation.coefficients)
+        values[state] = value + equation.reward, magnitude + equation.magnitude
+        if not math.isfinite(magnitude + equation.magnitude):
             raise ValueError(_OVERFLOW_MESSAGE)
-        values[state] = value, magnitude
     return values
+
+
+def _compute_weighted_sum(values: _Values | list[_Value], weights: dict[Any, float]) -> _Value:
+    return (
+        math.sumprod(weights.values(), [values[key][0] for key in weights]),
+        math.sumprod(weights.values(), [values[key][1] for key in weights]),
+    )
 
 
 class _Equation:
@@ -1427,7 +1428,7 @@ def _improve_policy(
         action = greedy[state]
         if action is None or _is_greater(max(row), row[action]):
             action = row.index(max(row))
-        value = _average_row(row, _add_exploration(action, len(row), epsilon))
+        value = _compute_weighted_sum(row, _add_exploration(action, len(row), epsilon))
         if _is_greater(value, values[state]):
             greedy[state], values[state] = action, value
             for predecessor, _ in predecessors[state]:
@@ -1452,14 +1453,6 @@ def _compute_row(actions: dict[int, list[_Outcome]], values: _Values, gamma: flo
             magnitude += probability * (abs(reward) + gamma * next_magnitude)
         row.append((value, magnitude))
     return row
-
-
-def _average_row(row: list[_Value], weights: dict[int, float]) -> _Value:
-    value = magnitude = 0.0
-    for action, weight in weights.items():
-        value += weight * row[action][0]
-        magnitude += weight * row[action][1]
-    return value, magnitude
 
 
 def _is_greater(first: _Value, second: _Value) -> bool:
@@ -1711,8 +1704,7 @@ def _compute_expected_tables(
     for transition, next_action in zip(log, next_actions, strict=True):
         q = [row.copy() for row in tables[-1]]
         next_row = None if transition.terminated else q[transition.next_state]
-        next_value = _compute_next_value(method, next_row, next_action, epsilon)
-        target = transition.reward + _GAMMA * next_value
+        target = _compute_target(method, transition.reward, next_row, next_action, _GAMMA, epsilon)
         update(q, transition.state, transition.action, target, alpha=_ALPHA)
         tables.append(q)
     return tables
@@ -1824,9 +1816,9 @@ def _format_expected_update(result: _TrialResult, index: int, method: str) -> It
     before, after = result.expected_tables[index : index + 2]
     next_action = result.next_actions[index]
     epsilon = result.trial.epsilon
-    next_row = before[next_state]
-    source = f"the next row {_format_row(next_row)}"
-    if terminated:
+    next_row = None if terminated else before[next_state]
+    source = f"the next row {_format_row(before[next_state])}"
+    if next_row is None:
         source = "no next row"
     elif method == "expected-sarsa":
         source += f" with the weights {_format_row(policy_weights(next_row, epsilon=epsilon))}"
@@ -1834,7 +1826,7 @@ def _format_expected_update(result: _TrialResult, index: int, method: str) -> It
         source += f" at any action, such as {next_action}"
     elif method == "sarsa":
         source += f" at the action taken next, {next_action}"
-    next_value = 0 if terminated else _compute_next_value(method, next_row, next_action, epsilon)
+    next_value = _compute_target(method, 0, next_row, next_action, 1, epsilon)
     old = before[state][action]
     td_error = f"{reward} + {_GAMMA} * {next_value:.6g} - {old:.6g}"
     yield f"    should read {source}"

@@ -1318,7 +1318,7 @@ def test_numpy_transition_errors_name_cause(cause, make_fields):
     ),
     nan_reward=("reward", [[[(1, 0, nan, True)]]]),
     flag_before_reward=("terminated", [[[(1, 0, True, -1)]]]),
-    missing_next_state=("next_state", [[[(1, 1, 0, False)]]]),
+    missing_next_state=(r"P\[0\]\[0\].*actions in P, got 1", [[[(1, 1, 0, False)]]]),
 )
 def test_model_errors_name_cause(cause, P):
     with pytest.raises(ValueError, match=cause):
@@ -1354,6 +1354,19 @@ def test_grid_errors_name_cause(cause, call):
 def test_start_errors_name_cause(cause, start):
     with pytest.raises(ValueError, match=f"^start .*{cause}"):
         World([[TERMINATING_OUTCOMES], [TERMINATING_OUTCOMES], []], start)
+
+
+@given(st.lists(st.integers(-1, 3), min_size=1, unique=True))
+@example([1, 2, 3])
+@example([2, 0, 1])
+def test_start_list_requires_states_from_zero(states):
+    P = {state: [TERMINATING_OUTCOMES] for state in states}
+    start = [0] * (len(states) - 1) + [1]
+    if sorted(states) == list(range(len(states))):
+        assert World(P, start).start == {max(states): 1}
+    else:
+        with pytest.raises(ValueError, match="dict of probabilities by state, got"):
+            World(P, start)
 
 
 @parametrize_cases(
