@@ -884,16 +884,13 @@ def _parse_start(start: Any, P: _Model) -> Any:
         return start
     is_indexed = P.keys() == set(range(len(P)))
     is_list = isinstance(start, list) or getattr(start, "ndim", 0) == 1
-    if hasattr(start, "items"):
-        given = dict(start.items())
-    elif is_indexed and is_list and len(start) == len(P):
-        given = dict(enumerate(start))
-    else:
+    if not (hasattr(start, "items") or (is_indexed and is_list and len(start) == len(P))):
         raise ValueError(
             "start must be a state that has actions in P, or a dict of probabilities by state"
             + (f", or a list of {len(P)} probabilities" if is_indexed else "")
             + f", got {start!r:.200}"
         )
+    given = dict(start.items() if hasattr(start, "items") else enumerate(start))
     outcomes = [(given[state], state, 0.0, False) for state in given if given[state] != 0]
     return {
         state: probability
@@ -929,8 +926,11 @@ _FIELD_ALIASES = {
     "state": "s o obs observation",
     "action": "a act",
     "reward": "r rew",
-    "next_state": "s2 sp ns o2 next_s s_next s_prime new_state next_obs next_observation",
-    "next_action": "a2 ap na next_a a_next a_prime next_act",
+    "next_state": (
+        "s2 s_ sp ns next_s s_next s_prime new_state "
+        "o2 obs2 next_obs obs_next new_obs next_observation"
+    ),
+    "next_action": "a2 a_ ap na next_a a_next a_prime next_act",
 }
 _FIELD_ORDER = "(state, action, reward, next_state)"
 _TERMINATION_HINT = "mark termination with next_state=None, or with a field named terminated"
@@ -973,6 +973,11 @@ def _parse_named_transition(named: dict[Hashable, Any]) -> _Transition:
     fields = dict(zip(_parse_field_names(tuple(named)), named.values(), strict=True))
     if "terminated" in fields:
         _check_boolean("terminated", fields["terminated"])
+        if fields["next_state"] is None and not fields["terminated"]:
+            raise ValueError(
+                "next_state=None means termination, which contradicts terminated=False. "
+                f"After truncation, give the real next state. Got {named!r:.200}"
+            )
         for name in "next_state", "next_action":
             if fields["terminated"]:
                 fields[name] = None
@@ -1123,8 +1128,7 @@ def solve(world: World, *, gamma: float, epsilon: float = 0) -> Any:
             raise ValueError(
                 f"gamma must be below 1 if every policy may never terminate, got {gamma}"
             )
-        improper = {state: P[state] for state in P if P[state] and state not in greedy}
-        _check_loops_are_negative(improper, predecessors, epsilon)
+        _check_improper_states(P, predecessors, greedy, epsilon)
     else:
         greedy = {state: 0 for state in P if P[state]}
     policy, values = _iterate_policy(P, predecessors, greedy, gamma, epsilon)
@@ -1237,16 +1241,23 @@ def _remove_actions(
     return remaining
 
 
-def _find_proper_policy(P: _Model, predecessors: _Predecessors, epsilon: float) -> _GreedyPolicy:
-    """Return a proper policy on the states that have one. It stops in a loop of zero rewards."""
-    loop_exits = [
+def _find_zero_reward_loops(
+    P: _Model, predecessors: _Predecessors, epsilon: float
+) -> list[Hashable]:
+    """Return the states from which a policy can loop forever with every reward 0."""
+    exits = [
         (state, action)
         for state, actions in P.items()
         for action, outcomes in actions.items()
         if any(terminated or reward != 0 for _, _, reward, terminated in outcomes)
     ]
-    loop_actions = _remove_actions(P, predecessors, loop_exits, epsilon)
-    stop_states = [state for state in P if loop_actions[state]]
+    loop_actions = _remove_actions(P, predecessors, exits, epsilon)
+    return [state for state in P if loop_actions[state]]
+
+
+def _find_proper_policy(P: _Model, predecessors: _Predecessors, epsilon: float) -> _GreedyPolicy:
+    """Return a proper policy on the states that have one. It stops in a loop of zero rewards."""
+    stop_states = _find_zero_reward_loops(P, predecessors, epsilon)
     improper_pairs: list[_Pair] = []
     while True:
         actions = _remove_actions(P, predecessors, improper_pairs, epsilon)
@@ -1257,13 +1268,16 @@ def _find_proper_policy(P: _Model, predecessors: _Predecessors, epsilon: float) 
         improper_pairs += pairs
 
 
-def _check_loops_are_negative(P: _Model, predecessors: _Predecessors, epsilon: float) -> None:
-    """Raise a _LoopError unless every loop in P has negative mean reward, and so has value -inf.
+def _check_improper_states(
+    P: _Model, predecessors: _Predecessors, proper_states: Container[Hashable], epsilon: float
+) -> None:
+    """Raise a _LoopError unless -inf is the value of every state with no proper policy.
 
-    If every state may stop, policy iteration chooses a loop only if its mean reward is positive.
-    Each reward is raised slightly, so that this includes a loop whose rewards cancel.
+    Each loop among them must have a negative mean reward. If every state may stop, policy iteration
+    chooses a loop only if its mean reward is positive. Each reward is increased slightly, so that
+    it also chooses a loop whose rewards cancel.
     """
-    raised = {
+    increased = {
         state: {
             action: [
                 (probability, next_state, reward + 1e-9 * abs(reward), terminated)
@@ -1272,8 +1286,9 @@ def _check_loops_are_negative(P: _Model, predecessors: _Predecessors, epsilon: f
             for action, outcomes in actions.items()
         }
         for state, actions in P.items()
+        if actions and state not in proper_states
     }
-    _iterate_policy(raised, predecessors, dict.fromkeys(P), 1, epsilon)
+    _iterate_policy(increased, predecessors, dict.fromkeys(increased), 1, epsilon)
 
 
 # Policy evaluation
@@ -1499,6 +1514,7 @@ _ALPHA = 0.25  # unusual values, which expose a hard-coded hyperparameter
 _GAMMA = 0.8
 _EPSILON = 0.6
 _TABLE_TOLERANCE = 1e-3  # allows for a table of 32-bit floats
+_MAX_Z = 6  # in a large sample, a correct learner almost never has a z-score beyond this
 _TERMINAL_STATE = 2  # the agent acts only in states 0 and 1
 _ENTRIES = list(itertools.product(range(3), range(4)))
 type _Entry = tuple[int, int]  # state, action
@@ -1838,10 +1854,12 @@ def _format_row(row: list[float]) -> str:
 
 
 def _verify_action_selection(result: _TrialResult) -> None:
-    """Require each non-greedy action to be selected with probability epsilon / 4."""
+    """Require each non-greedy action to have probability epsilon / 4 at every step."""
     epsilon = result.trial.epsilon
     opportunity_counts = [0] * 4
     selection_counts = [0] * 4
+    explored_action = None  # the action of the episode's previous step, if it was non-greedy
+    repeats = []  # whether learn took that action again, at each step where it is still non-greedy
     for index, step in enumerate(result.log):
         row = result.expected_tables[index][step.state]
         threshold = max(row) - _TABLE_TOLERANCE
@@ -1855,17 +1873,30 @@ def _verify_action_selection(result: _TrialResult) -> None:
         for action in non_greedy:
             opportunity_counts[action] += 1
             selection_counts[action] += action == step.action
-    probability = epsilon / 4
+        if explored_action in non_greedy:
+            repeats.append(step.action == explored_action)
+        explored_action = step.action if step.action in non_greedy and not step.terminated else None
     counts = list(zip(selection_counts, opportunity_counts, strict=True))
-    for selections, opportunities in counts:
-        # In a sample this large, chance almost never gives six standard deviations.
-        tolerance = 6 * math.sqrt(probability * (1 - probability) * opportunities)
-        if opportunities > 1000 and abs(selections - probability * opportunities) > tolerance:
-            frequencies = ", ".join(f"{count / (total or 1):.0%}" for count, total in counts)
-            raise result.trial.make_error(
-                f"at epsilon {epsilon}, a non-greedy action should have probability "
-                f"epsilon / 4 = {probability:.0%}, but actions 0 to 3 had frequencies {frequencies}"
-            )
+    if any(abs(_compute_z_score(count, total, epsilon / 4)) > _MAX_Z for count, total in counts):
+        frequencies = ", ".join(f"{count / (total or 1):.0%}" for count, total in counts)
+        raise result.trial.make_error(
+            f"at epsilon {epsilon}, a non-greedy action should have probability "
+            f"epsilon / 4 = {epsilon / 4:.0%}, but actions 0 to 3 had frequencies {frequencies}"
+        )
+    # Compare with learn's own frequency, so that an inexact epsilon is not reported as this fault.
+    frequency = sum(selection_counts) / (sum(opportunity_counts) or 1)
+    if _compute_z_score(sum(repeats), len(repeats), frequency) > _MAX_Z:
+        raise result.trial.make_error(
+            f"a non-greedy action had frequency {frequency:.0%}, but "
+            f"{sum(repeats) / len(repeats):.0%} just after learn took it. Draw both the decision "
+            "to explore and the random action at every step, not once for each episode"
+        )
+
+
+def _compute_z_score(count: int, sample_size: int, probability: float) -> float:
+    """Return count's distance from its mean in standard deviations, or 0 for a small sample."""
+    standard_deviation = math.sqrt(probability * (1 - probability) * sample_size)
+    return (count - probability * sample_size) / standard_deviation if sample_size > 1000 else 0
 
 
 # ---- Rendering and the command line (a copy may delete everything from here down) ----

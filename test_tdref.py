@@ -1001,6 +1001,10 @@ def test_named_fields_accept_any_order(order, terminated, method):
         "Obs act rew next_obs NEXT_ACT",
         "obs action reward next_obs ap",
         "s a r ns next_a",
+        "s a r s_ a_",
+        "obs act rew obs2 a2",
+        "obs act rew obs_next a2",
+        "obs action reward new_obs a2",
     ],
 )
 @given(st.permutations(range(5)), st.sampled_from([1, None]), methods)
@@ -1271,6 +1275,11 @@ def test_replay_table_errors_name_cause(cause, q, transition):
         "True",
         "q-learning",
         dict(state=0, action=1, reward=1, next_state=1, terminated="False"),
+    ),
+    truncated_without_next_state=(
+        "contradicts terminated=False",
+        "q-learning",
+        dict(state=0, action=0, reward=1, next_state=None, terminated=False, truncated=True),
     ),
     duplicate_field=("one state", "q-learning", dict(s=0, obs=1, a=1, r=1, s2=1)),
     absorbing_flag=("fields", "sarsa", make_named_transition("s a r s2 absorbing", 0, 0, 1, 1, 1)),
@@ -2041,6 +2050,14 @@ def choose_action_0_if_all_negative(row, epsilon, rng):
     return choose_epsilon_greedy(row if max(row) >= 0 else [1, 0, 0, 0], epsilon, rng)
 
 
+def choose_with_fixed_decision(sample, row, epsilon, rng):
+    return rng.randrange(4) if sample < epsilon else choose_epsilon_greedy(row, 0, rng)
+
+
+def choose_with_fixed_action(action, row, epsilon, rng):
+    return action if rng.random() < epsilon else choose_epsilon_greedy(row, 0, rng)
+
+
 UPDATE_FAULTS = {  # named as in the worked examples, under "I got a different number"
     "gamma omitted": Fault({"gamma * next_value": "next_value"}),
     "TD error's sign flipped": Fault({"old + alpha": "old - alpha"}),
@@ -2117,6 +2134,13 @@ LOOP_FAULTS = {
     ),
     "epsilon decay": Fault(
         run_before_reset("epsilon *= 0.999"), r"^at epsilon 0\.6,|(?s:^q\[.*epsilon=0\.6\))"
+    ),
+    "exploration decided once per episode": Fault(
+        run_before_reset("policy = partial(choose_with_fixed_decision, rng.random())"), "every step"
+    ),
+    "random action drawn once per episode": Fault(
+        run_before_reset("policy = partial(choose_with_fixed_action, rng.randrange(4))"),
+        "every step",
     ),
     "unbounded episodes": Fault({"range(episodes)": "count()"}, "^.*exactly 1 episode"),
     "extra episode": Fault({"range(episodes)": "range(episodes + 1)"}, "^.*exactly 1 episode"),
