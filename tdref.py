@@ -277,6 +277,8 @@ def train(
     seed        seeds the agent and the environment, so that the run is reproducible
     q           a table to update in place; by default, a new table of zeros
     max_steps   truncates each episode after this many steps
+
+    One seed repeats one random stream. To continue training a table, give each call a new seed.
     """
     method = _parse_choice("method", method, _METHODS)
     gamma = _parse_unit_interval("gamma", gamma)
@@ -1117,7 +1119,8 @@ def solve(world: World, *, gamma: float, epsilon: float = 0) -> Any:
     The table is a list if the states are 0 to n - 1, and otherwise a dict.
 
     At gamma=1, a loop with every reward 0 has value 0. An action has value -inf if no policy can
-    then avoid a loop of negative mean reward. A loop of positive mean reward raises a ValueError.
+    then avoid a loop of negative mean reward. A loop of positive mean reward raises a ValueError,
+    and so does an unavoidable loop whose rewards cancel.
     """
     gamma, epsilon = _parse_problem(world, gamma, epsilon)
     P = world.P

@@ -2060,6 +2060,8 @@ def choose_with_fixed_action(action, row, epsilon, rng):
 
 UPDATE_FAULTS = {  # named as in the worked examples, under "I got a different number"
     "gamma omitted": Fault({"gamma * next_value": "next_value"}),
+    "gamma multiplies the old value too": Fault({"(target - old)": "(target - gamma * old)"}),
+    "terminal target of 0": Fault({"reward if terminated": "0 if terminated"}),
     "TD error's sign flipped": Fault({"old + alpha": "old - alpha"}),
     "old value not subtracted": Fault({"(target - old)": "target"}),
     "alpha omitted": Fault({UPDATE: "target"}),
@@ -2629,6 +2631,13 @@ def test_fault_table_is_correct_and_unambiguous(heading, terminated, method):
             listed_values.append(listed)
     assert len(listed_values) > 2
     assert len(set(listed_values)) == len(listed_values)
+
+
+@parametrize_method
+@parametrize_cases("terminated", truncated=False, terminated=True)
+def test_integer_array_drops_fraction_of_example(terminated, method):
+    edits = {"returns = []": "returns = []; q = import_numpy().array([[0, 0, 1, 0], q[1]])"}
+    assert compute_example_update(method, terminated, edits) in (0, 1)
 
 
 def read_homework():
