@@ -523,7 +523,6 @@ def replay(
         next_row, next_action = _get_next_row(q, next_state, next_action, method)
         old = q[state][action]
         target = _compute_target(method, reward, next_row, next_action, gamma, epsilon)
-        # At reward 0 and gamma 1, the target is the value that the method reads from next_row.
         next_value = _compute_target(method, 0, next_row, next_action, 1, epsilon)
         new = update(q, state, action, target, alpha=alpha)
         terms = (reward, next_value, alpha, gamma)
@@ -541,6 +540,7 @@ def _compute_target(
     gamma: float,
     epsilon: Any,
 ) -> float:
+    """Return the TD target. At reward 0 and gamma 1, it is the value read from next_row."""
     if method == "q-learning":
         return q_learning_target(reward, next_row, gamma=gamma)
     if method == "expected-sarsa":
@@ -1517,7 +1517,7 @@ _ALPHA = 0.25  # unusual values, which expose a hard-coded hyperparameter
 _GAMMA = 0.8
 _EPSILON = 0.6
 _TABLE_TOLERANCE = 1e-3  # allows for a table of 32-bit floats
-_MAX_Z = 6  # in a large sample, a correct learner almost never has a z-score beyond this
+_MAX_Z_SCORE = 6  # in a large sample, a correct learner almost never exceeds this
 _TERMINAL_STATE = 2  # the agent acts only in states 0 and 1
 _ENTRIES = list(itertools.product(range(3), range(4)))
 type _Entry = tuple[int, int]  # state, action
@@ -1880,7 +1880,9 @@ def _verify_action_selection(result: _TrialResult) -> None:
             repeats.append(step.action == explored_action)
         explored_action = step.action if step.action in non_greedy and not step.terminated else None
     counts = list(zip(selection_counts, opportunity_counts, strict=True))
-    if any(abs(_compute_z_score(count, total, epsilon / 4)) > _MAX_Z for count, total in counts):
+    if any(
+        abs(_compute_z_score(count, total, epsilon / 4)) > _MAX_Z_SCORE for count, total in counts
+    ):
         frequencies = ", ".join(f"{count / (total or 1):.0%}" for count, total in counts)
         raise result.trial.make_error(
             f"at epsilon {epsilon}, a non-greedy action should have probability "
@@ -1888,7 +1890,7 @@ def _verify_action_selection(result: _TrialResult) -> None:
         )
     # Compare with learn's own frequency, so that an inexact epsilon is not reported as this fault.
     frequency = sum(selection_counts) / (sum(opportunity_counts) or 1)
-    if _compute_z_score(sum(repeats), len(repeats), frequency) > _MAX_Z:
+    if _compute_z_score(sum(repeats), len(repeats), frequency) > _MAX_Z_SCORE:
         raise result.trial.make_error(
             f"a non-greedy action had frequency {frequency:.0%}, but "
             f"{sum(repeats) / len(repeats):.0%} just after learn took it. Draw both the decision "

@@ -98,18 +98,12 @@ def test_evaluate_solves_bellman_equations(case, gamma, epsilon):
 
 
 @st.composite
-def draw_looping_model(draw, max_states=9):
-    """Draw a model in which many actions are self-transitions of reward 0."""
-    P = draw(draw_model(rewards=(0, 0, 0, -1, 1), min_states=3, max_states=max_states))
+def draw_looping_model_and_table(draw):
+    """Draw a model with many self-transitions of reward 0, and a table with many ties."""
+    P = draw(draw_model(rewards=(0, 0, 0, -1, 1), min_states=3, max_states=9))
     for state, actions in enumerate(P):
         if draw(st.booleans()):
             actions.insert(0, [(1, state, 0, False)])
-    return P
-
-
-@st.composite
-def draw_looping_model_and_table(draw):
-    P = draw(draw_looping_model())
     return P, [[draw(st.integers(0, 1)) for _ in actions] for actions in P]
 
 
