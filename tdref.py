@@ -827,18 +827,38 @@ def _parse_model(P: Iterable[object]) -> _Model:
     given = {
         state: _convert_to_mapping(actions) for state, actions in _convert_to_mapping(P).items()
     }
-    absorbing = {state for state, actions in given.items() if _is_absorbing(state, actions)}
-    model = {}
     for state, actions in given.items():
         if actions.keys() != set(range(len(actions))):
             raise ValueError(
                 f"P[{state!r}] must number its actions from 0 with no gap, got {list(actions)}"
             )
-        model[state] = {
+        for action, outcomes in actions.items():
+            _check_outcomes(f"P[{state!r}][{action}]", outcomes)
+    absorbing = {state for state, actions in given.items() if _is_absorbing(state, actions)}
+    return {
+        state: {
             action: _parse_outcomes(f"P[{state!r}][{action}]", actions[action], given, absorbing)
             for action in range(len(actions))
         }
-    return model
+        for state, actions in given.items()
+    }
+
+
+def _check_outcomes(name: str, outcomes: list[_Outcome]) -> None:
+    try:
+        is_finite = all(
+            math.isfinite(probability) and math.isfinite(reward)
+            for probability, _, reward, _ in outcomes
+        )
+    except TypeError, ValueError:
+        raise ValueError(
+            f"{name} must be a list of tuples (probability, next_state, reward, terminated), "
+            f"whose probability and reward are numbers, got {outcomes!r:.200}"
+        ) from None
+    if not is_finite:
+        raise ValueError(
+            f"{name} must have finite probabilities and rewards, got {outcomes!r:.200}"
+        )
 
 
 def _is_absorbing(state: Hashable, actions: Mapping[int, list[_Outcome]]) -> bool:
@@ -855,12 +875,10 @@ def _parse_outcomes(
     name: str, outcomes: list[_Outcome], P: Mapping[Hashable, object], absorbing: set[Hashable]
 ) -> list[_Outcome]:
     """Return the outcomes of positive probability, in floats, with probabilities that sum to 1."""
-    for probability, next_state, reward, terminated in outcomes:
+    for probability, next_state, _, terminated in outcomes:
         if not probability >= 0:  # also rejects NaN
             raise ValueError(f"{name} must have nonnegative probabilities, got {probability!r}")
         _check_boolean(f"terminated in {name}", terminated)
-        if not math.isfinite(reward):
-            raise ValueError(f"{name} must have finite rewards, got {reward!r}")
         if not terminated and not P.get(next_state):
             raise ValueError(
                 f"{name} must have only states with actions in P, got {next_state!r:.200}"

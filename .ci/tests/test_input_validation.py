@@ -528,6 +528,27 @@ def test_model_errors_name_cause(cause, P):
 
 
 @parametrize_cases(
+    "outcomes",
+    three_fields=[(1, 0, 1)],
+    five_fields=[(1, 0, 1, True, False)],
+    second_outcome=[(0.5, 0, 1, True), (0.5, 0, 1)],
+    no_list=(1, 0, 1, True),
+    next_state_first=[("a", 1.0, 5, False)],
+    string_reward=[(1, 0, "5", True)],
+    missing_reward=[(1, 0, None, True)],
+    dict_outcome=[dict(probability=1, next_state=0, reward=1, terminated=True)],
+    probabilities_by_state={"left": 0.5, "right": 0.5},
+    row_of_matrix=[0.5, 0.5],
+    next_state_alone=0,
+)
+def test_malformed_outcome_error_names_entry_and_fields(outcomes):
+    cause = r"^P\['a'\]\[1\] .*\(probability, next_state, reward, terminated\)"
+    for first_outcomes in TERMINATING_OUTCOMES, [(1, "a", 0, False)]:  # "a" may look absorbing
+        with pytest.raises(ValueError, match=cause):
+            World({"a": [first_outcomes, outcomes]}, "a")
+
+
+@parametrize_cases(
     "cause, call",
     ragged_rows=("2 cells", lambda: cliff_world("S.\n..G")),
     two_starts=("one S", lambda: cliff_world("SSG")),
