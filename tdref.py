@@ -833,18 +833,18 @@ def _parse_model(P: Iterable[object]) -> _Model:
                 f"P[{state!r}] must number its actions from 0 with no gap, got {list(actions)}"
             )
         for action, outcomes in actions.items():
-            _check_outcomes(f"P[{state!r}][{action}]", outcomes)
+            _check_outcomes(f"P[{state!r}][{action}]", outcomes, given)
     absorbing = {state for state, actions in given.items() if _is_absorbing(state, actions)}
     return {
         state: {
-            action: _parse_outcomes(f"P[{state!r}][{action}]", actions[action], given, absorbing)
+            action: _parse_outcomes(f"P[{state!r}][{action}]", actions[action], absorbing)
             for action in range(len(actions))
         }
         for state, actions in given.items()
     }
 
 
-def _check_outcomes(name: str, outcomes: list[_Outcome]) -> None:
+def _check_outcomes(name: str, outcomes: list[_Outcome], P: Mapping[Hashable, object]) -> None:
     try:
         is_finite = all(
             math.isfinite(probability) and math.isfinite(reward)
@@ -859,6 +859,13 @@ def _check_outcomes(name: str, outcomes: list[_Outcome]) -> None:
         raise ValueError(
             f"{name} must have finite probabilities and rewards, got {outcomes!r:.200}"
         )
+    for _, next_state, _, terminated in outcomes:
+        _check_boolean(f"terminated in {name}", terminated)
+        if not terminated and not (isinstance(next_state, Hashable) and P.get(next_state)):
+            raise ValueError(
+                f"next_state in {name} must be a state that has actions in P, unless terminated "
+                f"is True, got {next_state!r:.200}"
+            )
 
 
 def _is_absorbing(state: Hashable, actions: Mapping[int, list[_Outcome]]) -> bool:
@@ -872,17 +879,12 @@ def _is_absorbing(state: Hashable, actions: Mapping[int, list[_Outcome]]) -> boo
 
 
 def _parse_outcomes(
-    name: str, outcomes: list[_Outcome], P: Mapping[Hashable, object], absorbing: set[Hashable]
+    name: str, outcomes: list[_Outcome], absorbing: set[Hashable]
 ) -> list[_Outcome]:
     """Return the outcomes of positive probability, in floats, with probabilities that sum to 1."""
-    for probability, next_state, _, terminated in outcomes:
+    for probability, _, _, _ in outcomes:
         if not probability >= 0:  # also rejects NaN
             raise ValueError(f"{name} must have nonnegative probabilities, got {probability!r}")
-        _check_boolean(f"terminated in {name}", terminated)
-        if not terminated and not P.get(next_state):
-            raise ValueError(
-                f"{name} must have only states with actions in P, got {next_state!r:.200}"
-            )
     total = math.fsum([outcome[0] for outcome in outcomes])
     if abs(total - 1) >= 1e-6:  # the tolerance allows for 32-bit floats
         raise ValueError(f"{name} must have probabilities that sum to 1, got {total!r}")
@@ -912,9 +914,13 @@ def _parse_start(start: Any, P: _Model) -> Any:
         )
     given = dict(start.items() if hasattr(start, "items") else enumerate(start))
     outcomes = [(given[state], state, 0.0, False) for state in given if given[state] != 0]
+    if invalid_states := [state for _, state, _, _ in outcomes if not P.get(state)]:
+        raise ValueError(
+            f"start must have only states with actions in P, got {invalid_states[0]!r:.200}"
+        )
     return {
         state: probability
-        for probability, state, _, _ in _parse_outcomes("start", outcomes, P, absorbing=set())
+        for probability, state, _, _ in _parse_outcomes("start", outcomes, absorbing=set())
     }
 
 

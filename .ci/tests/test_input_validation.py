@@ -520,7 +520,9 @@ def test_numpy_transition_errors_name_cause(cause, make_fields):
     ),
     nan_reward=("reward", [[[(1, 0, nan, True)]]]),
     flag_before_reward=("terminated", [[[(1, 0, True, -1)]]]),
-    missing_next_state=(r"P\[0\]\[0\].*actions in P, got 1", [[[(1, 1, 0, False)]]]),
+    missing_next_state=(r"next_state in P\[0\]\[0\].*got 1", [[[(1, 1, 0, False)]]]),
+    next_state_without_actions=("next_state.*terminated.*got 1", [[[(1, 1, 0, False)]], []]),
+    unhashable_next_state=(r"next_state.*got \[0, 1\]", [[[(1, [0, 1], 0, False)]]]),
 )
 def test_model_errors_name_cause(cause, P):
     with pytest.raises(ValueError, match=cause):
@@ -567,7 +569,7 @@ def test_grid_errors_name_cause(cause, call):
 
 @parametrize_cases(
     "cause, start",
-    negative_probability=("nonnegative", {0: 1, 1: -0.5, 2: 0.5}),
+    negative_probability=("nonnegative", {0: 1.5, 1: -0.5}),
     low_total=("sum to 1", [0.5, 0.4, 0]),
     state_without_actions=("actions in P, got 2", [0.5, 0, 0.5]),
     unknown_state=("actions in P, got 'a'", {"a": 1}),
