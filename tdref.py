@@ -521,6 +521,8 @@ def replay(
         transition = _parse_transition(fields, method)
         state, action, reward, next_state, next_action, _ = transition
         next_row, next_action = _get_next_row(q, next_state, next_action, method)
+        _check_key("state", state, q)
+        _check_key("action", action, q[state])
         old = q[state][action]
         target = _compute_target(method, reward, next_row, next_action, gamma, epsilon)
         next_value = _compute_target(method, 0, next_row, next_action, 1, epsilon)
@@ -1034,6 +1036,17 @@ def _parse_field_names(given_names: tuple[Hashable, ...]) -> list[str]:
     return names
 
 
+def _check_key(field: str, key: Any, items: Any) -> None:
+    """Require a transition's field to select a row of a table, or a value of a row."""
+    try:
+        items[key]
+    except LookupError, TypeError:
+        raise ValueError(
+            f"q has no {field} {key!r}: it is not a key or index of {items!r:.200}"
+            + (f". If it is terminal, {_TERMINATION_HINT}" if field == "next_state" else "")
+        ) from None
+
+
 def _get_next_row(
     q: _Table, next_state: Any, next_action: Any, method: str
 ) -> tuple[Sequence[float] | None, Any]:
@@ -1043,23 +1056,29 @@ def _get_next_row(
     if isinstance(next_state, (float, bool)):  # a reward or a flag can equal an integer state
         is_state = isinstance(q, dict) and any(isinstance(key, type(next_state)) for key in q)
     else:  # a defaultdict would accept pandas' missing value, and a list would accept -1
-        is_state = repr(next_state) != "<NA>" and (isinstance(q, dict) or next_state >= 0)
+        is_state = repr(next_state) != "<NA>" and (
+            isinstance(q, dict) or not isinstance(next_state, int) or next_state >= 0
+        )
     if not is_state:
         raise ValueError(
             f"q has no next_state {next_state!r}. The field order is {_FIELD_ORDER}, and numbered "
             "states are int. A missing next_state in a frame needs True in a terminated column"
         )
+    _check_key("next_state", next_state, q)
     row = q[next_state]
-    if hasattr(row, "__missing__") or len(row) == 0:  # a defaultdict omits its untried actions
+    # A defaultdict omits its untried actions.
+    if hasattr(row, "__missing__") or not hasattr(row, "__len__") or len(row) == 0:
         raise ValueError(
             f"q[{next_state!r}] must be a list or plain dict of every legal action, got {row!r}. "
             f"If there is none, {_TERMINATION_HINT}"
         )
-    if method == "sarsa" and (next_action is None or type(next_action) is bool):
-        raise ValueError(
-            f"Sarsa needs a next_action, which is never a flag, got {next_action}. "
-            f"If the transition terminates, {_TERMINATION_HINT}"
-        )
+    if method == "sarsa":
+        if next_action is None or type(next_action) is bool:
+            raise ValueError(
+                f"Sarsa needs a next_action, which is never a flag, got {next_action}. "
+                f"If the transition terminates, {_TERMINATION_HINT}"
+            )
+        _check_key("next_action", next_action, row)
     if isinstance(row, dict):
         return list(row.values()), list(row).index(next_action) if method == "sarsa" else None
     return row, next_action

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import defaultdict, namedtuple
 from functools import partial
 from itertools import product
@@ -453,6 +454,31 @@ def test_space_errors_name_cause(cause, make_spaces):
 def test_replay_table_errors_name_cause(cause, q, transition):
     with pytest.raises(ValueError, match=cause):
         replay_with_defaults(transition, q=q)
+
+
+@pytest.mark.parametrize("field", ["state", "action", "next_state", "next_action"])
+@pytest.mark.parametrize("unknown", ["T", 7, (0, 1)])
+@parametrize_cases(
+    "make_q, state, action",
+    named=(lambda: {"A": {"go": 0}}, "A", "go"),
+    dict_of_lists=(lambda: {"A": [0]}, "A", 0),
+    indexed=(lambda: [[0]], 0, 0),
+)
+def test_replay_error_names_unknown_state_or_action(make_q, state, action, unknown, field):
+    transition = dict(state=state, action=action, reward=1, next_state=state, next_action=action)
+    q = make_q()
+    with pytest.raises(ValueError, match=re.escape(f" {field} {unknown!r}")) as caught:
+        replay_with_defaults(transition | {field: unknown}, q=q, method="sarsa")
+    assert ("next_state=None" in str(caught.value)) == (field == "next_state")
+    assert q == make_q()
+
+
+@parametrize_method
+@pytest.mark.parametrize("terminal_rows", [{}, {"T": None}, {"T": 0}, {"T": {}}])
+def test_replay_error_explains_unmarked_termination(terminal_rows, method):
+    q = {"A": {"go": 0}} | terminal_rows
+    with pytest.raises(ValueError, match=r"'T'.*next_state=None"):
+        replay_with_defaults(make_transition(method, "A", "go", 1, "T", "go"), q=q, method=method)
 
 
 @parametrize_cases(
