@@ -1132,7 +1132,7 @@ def _may_have_reward_last(log: list[_Transition]) -> bool:
 
 _TERMINAL = sentinel("_TERMINAL")  # the next state of every outcome that terminates
 type _Pair = tuple[Hashable, int]  # state, action
-type _Predecessors = dict[Hashable, list[_Pair]]  # by next state
+type _Predecessors = dict[Hashable, dict[_Pair, float]]  # probabilities, by next state
 type _Policy = dict[Hashable, dict[int, float]]  # the probability of each action that it can take
 
 # Each state's greedy action. None means to stop: to take no action, and so have value 0.
@@ -1243,12 +1243,12 @@ def _derive_policy(P: _Model, q: _Table, epsilon: float, starts: Iterable[Hashab
 
 
 def _find_predecessors(P: _Model) -> _Predecessors:
-    """Return each (state, action) that can lead to each state, or to _TERMINAL."""
-    predecessors = defaultdict(list)
+    """Return each (state, action) that can lead to each state or _TERMINAL, and its probability."""
+    predecessors: _Predecessors = defaultdict(lambda: defaultdict(float))
     for state, actions in P.items():
         for action, outcomes in actions.items():
-            for _, next_state, _, terminated in outcomes:
-                predecessors[_TERMINAL if terminated else next_state].append((state, action))
+            for probability, next_state, _, terminated in outcomes:
+                predecessors[_TERMINAL if terminated else next_state][state, action] += probability
     return predecessors
 
 
@@ -1256,20 +1256,24 @@ def _search_from_termination(
     predecessors: _Predecessors,
     actions: Mapping[Hashable, Container[int]],
     stop_states: Iterable[Hashable] = (),
-) -> _GreedyPolicy:
-    """Return the states that can terminate or stop, each with a shortest path's first action."""
-    greedy: _GreedyPolicy = dict.fromkeys(stop_states)
-    queue = [_TERMINAL, *greedy]
+) -> dict[Hashable, int]:
+    """Return a rank for each state that can terminate or stop, in breadth-first order.
+
+    _TERMINAL and stop_states have rank 0. A state's most probable predecessor is ranked first.
+    """
+    queue = [_TERMINAL, *stop_states]
+    ranks = dict.fromkeys(queue, 0)
     for next_state in queue:  # the queue grows during the loop
-        for state, action in predecessors[next_state]:
-            if state not in greedy and action in actions.get(state, ()):
-                greedy[state] = action
+        pairs = predecessors[next_state]
+        for state, action in sorted(pairs, key=pairs.__getitem__, reverse=True):
+            if state not in ranks and action in actions.get(state, ()):
+                ranks[state] = len(ranks)
                 queue.append(state)
-    return greedy
+    return ranks
 
 
 def _is_proper(P: _Model, policy: _Policy) -> bool:
-    return len(_search_from_termination(_find_predecessors(P), policy)) == len(policy)
+    return policy.keys() <= _search_from_termination(_find_predecessors(P), policy).keys()
 
 
 def _remove_actions(
@@ -1307,11 +1311,34 @@ def _find_proper_policy(P: _Model, predecessors: _Predecessors, epsilon: float) 
     improper_pairs: list[_Pair] = []
     while True:
         actions = _remove_actions(P, predecessors, improper_pairs, epsilon)
-        greedy = _search_from_termination(predecessors, actions, stop_states)
-        pairs = [(state, action) for state in P if state not in greedy for action in actions[state]]
+        ranks = _search_from_termination(predecessors, actions, stop_states)
+        pairs = [(state, action) for state in P if state not in ranks for action in actions[state]]
         if not pairs:
-            return greedy
+            return {
+                state: _choose_initial_action(P, state, actions[state], ranks)
+                for state in ranks
+                if state is not _TERMINAL
+            }
         improper_pairs += pairs
+
+
+def _choose_initial_action(
+    P: _Model, state: Hashable, actions: set[int], ranks: dict[Hashable, int]
+) -> int | None:
+    """Return an action that can reach a lower rank, or None at rank 0, where the policy stops.
+
+    Any such action makes the policy proper. But one that advances only when it slips can make
+    episodes so long that returns overflow, so take the one with the lowest expected next rank.
+    """
+    expected_ranks = {}
+    for action in actions:
+        outcomes = P[state][action]
+        next_ranks = [
+            0 if terminated else ranks[next_state] for _, next_state, _, terminated in outcomes
+        ]
+        if min(next_ranks) < ranks[state]:
+            expected_ranks[action] = math.sumprod([outcome[0] for outcome in outcomes], next_ranks)
+    return min(expected_ranks, key=expected_ranks.__getitem__, default=None)
 
 
 def _check_improper_states(
@@ -1454,6 +1481,7 @@ def _iterate_policy(
     return policy, values
 
 
+@functools.lru_cache  # every backup calls this, and no caller modifies the result
 def _add_exploration(greedy_action: int | None, n_actions: int, epsilon: float) -> dict[int, float]:
     """Return the probability of each action that can be taken, given the one greedy action."""
     if greedy_action is None:

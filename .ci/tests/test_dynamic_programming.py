@@ -4,14 +4,14 @@ import random
 from collections import Counter
 from fractions import Fraction
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise, permutations, product
 from math import inf
 
 import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from helpers import TERMINATING_OUTCOMES, import_gymnasium, make_two_row_cliff
+from helpers import TERMINATING_OUTCOMES, import_gymnasium, make_two_row_cliff, parametrize_cases
 from tdref import (
     World,
     cliff_world,
@@ -216,17 +216,68 @@ def make_random_model(seed):
     return [[make_outcomes() for _ in range(4)] for _ in range(100)]
 
 
-@given(draw_model() | seeds.map(make_random_model), open_unit_interval | st.just(0), epsilons)
-def test_solution_is_fixed_point_of_target(P, gamma, epsilon):
+def assert_bellman_equations_hold(P, gamma, epsilon):
     q = solve(World(P, 0), gamma=gamma, epsilon=epsilon)
     get_target = partial(expected_sarsa_target, gamma=gamma, epsilon=epsilon)
     for state, actions in enumerate(P):
-        for action, outcomes in enumerate(actions):
-            mean_target = sum(
+        mean_targets = [
+            sum(
                 probability * get_target(reward, None if terminated else q[next_state])
                 for probability, next_state, reward, terminated in outcomes
             )
-            assert q[state][action] == approx(mean_target)
+            for outcomes in actions
+        ]
+        assert q[state] == approx(mean_targets)
+        assert -inf not in q[state]  # it would satisfy the equations too
+
+
+@given(draw_model() | seeds.map(make_random_model), open_unit_interval | st.just(0), epsilons)
+def test_solution_is_fixed_point_of_target(P, gamma, epsilon):
+    assert_bellman_equations_hold(P, gamma, epsilon)
+
+
+def make_corridor(length, actions):
+    """Each action gives the probability of each displacement. The right end terminates."""
+
+    def make_outcomes(state, probabilities):
+        return [
+            (probability, max(state + dx, 0), -1, state + dx >= length)
+            for dx, probability in probabilities.items()
+        ]
+
+    return [[make_outcomes(state, action) for action in actions] for state in range(length)]
+
+
+@pytest.mark.parametrize("epsilon", [0, 0.1])
+@parametrize_cases(
+    "actions",
+    slips_backward=[{-1: 0.9, 1: 0.1}, {1: 0.9, -1: 0.1}],
+    slips_two_states=[{-1: 0.9, 2: 0.1}, {1: 0.9, -2: 0.1}],
+    only_slip_jumps=[{-2: 0.45, -1: 0.46, 2: 0.09}, {1: 0.95, -2: 0.05}],
+    worse_action_advances_more_often=[{1: 0.3, -1: 0.7}, {1: 0.25, 0: 0.75}],
+)
+def test_solve_handles_long_slippery_corridor(actions, epsilon):
+    for order in permutations(actions):
+        assert_bellman_equations_hold(make_corridor(2000, order), 1, epsilon)
+
+
+def test_slippery_corridor_matches_known_values():
+    world = World(make_corridor(324, [{-1: 0.9, 1: 0.1}, {1: 0.9, -1: 0.1}]), 0)
+    assert [round(value, 2) for value in solve(world, gamma=1)[0]] == [-405.73, -404.84]
+
+
+@pytest.mark.parametrize("directions", ["^>v<", "<v>^"])
+def test_solve_handles_long_slippery_grid(directions):
+    """The grid is 200x10, and its last cell is terminal. A slip goes in any other direction."""
+
+    def make_outcomes(y, x, intended_arrow):
+        for arrow, (dy, dx) in {"^": (-1, 0), ">": (0, 1), "v": (1, 0), "<": (0, -1)}.items():
+            next_state = 10 * min(max(y + dy, 0), 199) + min(max(x + dx, 0), 9)
+            yield 0.95 if arrow == intended_arrow else 0.05 / 3, next_state, -1, next_state == 1999
+
+    cells = product(range(200), range(10))
+    P = [[list(make_outcomes(y, x, arrow)) for arrow in directions] for y, x in cells]
+    assert_bellman_equations_hold(P, 1, 0)
 
 
 @given(
