@@ -835,7 +835,8 @@ def _parse_model(P: Iterable[object]) -> _Model:
                 f"P[{state!r}] must number its actions from 0 with no gap, got {list(actions)}"
             )
         for action, outcomes in actions.items():
-            _check_outcomes(f"P[{state!r}][{action}]", outcomes, given)
+            name = f"P[{state!r}][{action}]"
+            _check_outcomes(name, outcomes, given)
     absorbing = {state for state, actions in given.items() if _is_absorbing(state, actions)}
     return {
         state: {
