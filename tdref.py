@@ -1202,9 +1202,9 @@ def evaluate(world: World, q: _Table, *, gamma: float, epsilon: float = 0) -> fl
     try:
         values = _evaluate_policy(world.P, _derive_policy(world.P, rows, epsilon, start), gamma)
     except _LoopError as error:
-        if _is_proper(world.P, _derive_policy(world.P, rows, 1, start)):
-            raise ValueError(f"{error}, or an epsilon above 0") from None
-        raise
+        raise ValueError(
+            f"{error}, or sample episodes by calling train with q, alpha=0 and max_steps"
+        ) from None
     return math.fsum(probability * values[state][0] for state, probability in start.items())
 
 
@@ -1271,10 +1271,6 @@ def _search_from_termination(
                 ranks[state] = len(ranks)
                 queue.append(state)
     return ranks
-
-
-def _is_proper(P: _Model, policy: _Policy) -> bool:
-    return policy.keys() <= _search_from_termination(_find_predecessors(P), policy).keys()
 
 
 def _remove_actions(
@@ -2070,12 +2066,18 @@ def _format_learning_curves(results: dict[str, list[Run]], episodes: int, bin_co
     return _format_columns(rows)
 
 
+def _is_proper(world: World, q: _Table, epsilon: float) -> bool:
+    policy = _derive_policy(world.P, q, epsilon, [world.start])
+    return policy.keys() <= _search_from_termination(_find_predecessors(world.P), policy).keys()
+
+
 def _format_mean_return(world: World, tables: list[_Table], gamma: float, epsilon: float) -> str:
     """Give the mean expected return of the proper policies, and the count of the others."""
-    returns = []
-    for q in tables:
-        if _is_proper(world.P, _derive_policy(world.P, q, epsilon, [world.start])):
-            returns.append(evaluate(world, q, gamma=gamma, epsilon=epsilon))
+    returns = [
+        evaluate(world, q, gamma=gamma, epsilon=epsilon)
+        for q in tables
+        if _is_proper(world, q, epsilon)
+    ]
     if not returns:
         return "path loops"
     loop_count = len(tables) - len(returns)

@@ -650,11 +650,14 @@ def test_step_error_names_action_range(action):
         cliff_world().step(action)
 
 
-@pytest.mark.parametrize("layout, can_terminate", [("S.G", True), ("S..", False)])
-def test_loop_error_suggests_only_valid_fixes(layout, can_terminate):
-    with pytest.raises(ValueError, match="gamma below 1") as caught:
-        evaluate(cliff_world(layout), [[1, 0, 0, 0]] * 3, gamma=1)
-    assert ("epsilon" in str(caught.value)) == can_terminate
+@pytest.mark.parametrize("layout", ["S.G", "S.."])
+def test_loop_error_suggests_only_valid_fixes(layout):
+    cliff, q = cliff_world(layout), [[1, 0, 0, 0] for _ in range(3)]
+    with pytest.raises(ValueError, match=r"gamma below 1.*train.*alpha=0.*max_steps") as caught:
+        evaluate(cliff, q, gamma=1)
+    assert "epsilon" not in str(caught.value)  # that would evaluate a different policy
+    assert evaluate(cliff, q, gamma=0.5) == approx(-2)
+    assert train_with_defaults(cliff, q=q, alpha=0, epsilon=0, max_steps=9).returns == [-9]
 
 
 def test_step_after_termination_is_rejected():
@@ -691,7 +694,7 @@ def test_tools_reject_gymnasium_env(cause, call):
     too_many_states=("2,000", lambda: solve(World([[TERMINATING_OUTCOMES]] * 2001, 0), gamma=1)),
     greedy_loop=("loop at state 36", lambda: evaluate(cliff_world(), [[0, 0, 0, 1]] * 48, gamma=1)),
     positive_loop=(
-        "^the policy can loop at state 0",
+        "^the policy can loop at state 0.*gamma below 1$",
         lambda: solve(make_single_state_world((0, True), (1, False)), gamma=1),
     ),
     overflow=("too rarely", lambda: solve(make_two_row_cliff(1000), gamma=1, epsilon=1)),
