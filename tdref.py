@@ -1667,9 +1667,9 @@ def _warn_caller(message: str) -> None:
 
 
 def _generate_trials() -> Iterator[_Trial]:
-    """Yield short trials, simplest first, a long one for exploration, then zero-reward ones.
+    """Yield short trials, simplest first, a long one for exploration, then special cases.
 
-    A trial's terminal rewards are all equal, so that rows become tied, or all negative.
+    A short trial's terminal rewards are all equal, so that rows become tied, or all negative.
     """
     rng = Random(0)
     episode_counts = sorted([1, 2, 3, 4, 6, 8] * 4)
@@ -1686,6 +1686,11 @@ def _generate_trials() -> Iterator[_Trial]:
     yield _Trial([_make_script(rng, 3, terminal_reward=-8) for _ in range(4000)], 0, _EPSILON)
     for _ in range(24):  # like the lake's holes, these terminate with reward 0
         yield _Trial([_make_script(rng, 3, terminal_reward=0) for _ in range(8)], 0, _EPSILON)
+    # Rewards -8 and 8 give a row that sums to 0 but is not all zeros. The leading rewards of 0 vary
+    # the random samples of a learner that sets the same seed in every call.
+    for zero_count in range(12):
+        rewards = [0] * zero_count + [-8, 8, 8]
+        yield _Trial([_make_script(rng, 1, reward) for reward in rewards], 0, epsilon=0.0)
 
 
 def _make_script(

@@ -321,6 +321,11 @@ class FirstActionInNegativeRow(Learner):
         return super().choose_greedy_action(row) if max(row) >= 0 else 0
 
 
+class RandomActionAtZeroSum(Learner):
+    def choose_action(self, row):
+        return self.choose_random_action() if sum(row) == 0 else super().choose_action(row)
+
+
 class ActionKeptBetweenEpisodes(Learner):
     def choose_first_action(self, state, episode):
         return self.last_choice if episode else super().choose_first_action(state, episode)

@@ -24,6 +24,7 @@ from learners import (
     BootstrapOnTermination,
     BootstrapOnTruncatedTermination,
     Learner,
+    RandomActionAtZeroSum,
     Transition,
 )
 from tdref import check, make_table, train, update
@@ -35,6 +36,11 @@ from test_tdref import METHODS, compute_target
 class FirstMaximizer(Learner):
     def choose_greedy_action(self, row):
         return row.index(max(row))
+
+
+class RandomActionAtZeroRow(Learner):
+    def choose_action(self, row):
+        return super().choose_action(row) if any(row) else self.choose_random_action()
 
 
 class ChoiceBeforeUpdate(Learner):
@@ -84,6 +90,7 @@ def average_each_thousand(q, returns):
     "make_learner",
     default=Learner,
     first_maximizer=FirstMaximizer,
+    random_at_zero_row=RandomActionAtZeroRow,
     choice_before_update=ChoiceBeforeUpdate,
     continues_after_truncation=ContinuesAfterTruncation,
     ten_step_limit=TenStepLimit,
@@ -252,6 +259,18 @@ def test_check_detects_rare_fault(method, fault):
     for seed in range(2):
         learn = fault.learner_class(method, seed)
         assert "should write" in get_failure_message(learn, method)
+
+
+def make_call_seeded_learner(method, seed):
+    return lambda *arguments: RandomActionAtZeroSum(method, seed)(*arguments)
+
+
+@parametrize_cases(
+    "make_learner", seeded_once=RandomActionAtZeroSum, seeded_in_each_call=make_call_seeded_learner
+)
+def test_check_rejects_random_action_at_zero_sum(make_learner):
+    for seed, method in enumerate(METHODS * 5):
+        assert "is not greedy" in get_failure_message(make_learner(method, seed), method)
 
 
 Call = namedtuple("Call", "alpha gamma epsilon log")
