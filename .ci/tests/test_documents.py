@@ -1,5 +1,6 @@
 """The examples and claims in README.md and worked_examples.md."""
 
+import doctest
 import pickle
 import random
 import re
@@ -23,7 +24,16 @@ from helpers import (
     skip_under_mutmut,
 )
 from learners import UPDATE_FAULTS, Learner, Transition
-from tdref import check, cliff_world, evaluate, frozen_lake, greedy_actions, solve, train
+from tdref import (
+    check,
+    cliff_world,
+    evaluate,
+    frozen_lake,
+    greedy_actions,
+    make_table,
+    solve,
+    train,
+)
 from test_tdref import METHODS, approx, is_within_binomial_tolerance, train_with_defaults
 
 
@@ -73,6 +83,20 @@ def test_slides_recipe_output_matches_document(capsys):
     heading = "Grading the slides' run on Gymnasium"
     execute_source(extract_code_block("worked_examples.md", heading, "python"))
     assert capsys.readouterr().out == extract_code_block("worked_examples.md", heading, "text")
+
+
+@parametrize_cases(
+    "make_env, shape, optimal_return",
+    cliff=(cliff_world, (48, 4), -13),
+    taxi=(lambda: import_gymnasium().make("Taxi-v4"), (500, 6), 7.93),
+)
+def test_evaluation_recipe_learns_other_environments(make_env, shape, optimal_return, capsys):
+    recipe = extract_code_block("worked_examples.md", "Evaluation during training", "pycon")
+    imports, _, *examples = doctest.DocTestParser().get_examples(recipe)  # _ sets env and q
+    namespace = {"env": make_env(), "q": make_table(*shape)}
+    for example in imports, *examples:
+        exec(example.source, namespace)
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(optimal_return, abs=0.5)
 
 
 def test_cliff_figure_has_labelled_curves(tmp_path, monkeypatch):
