@@ -27,9 +27,10 @@ In the words of the blog post "Max or Honest Average": state = spot, action = mo
 next state = landing, alpha = size, gamma = dilute, epsilon = wander.
 
 The reference comes first: the core functions, training, environments and replay. You can stop
-reading there. Skip its calls to _check functions, which reject invalid input, and to _parse
-functions, which also convert it. They are defined next, under Input validation. Three tools come
-last: dynamic programming, checking a learner, and rendering with the command line.
+reading there. Skip its calls to _check functions, which reject invalid input, and to _parse,
+_convert and _get functions, which put valid input in a standard form. They are defined next, under
+Input validation. Three tools come last: dynamic programming, checking a learner, and rendering with
+the command line.
 """
 
 import functools
@@ -524,8 +525,8 @@ def replay(
         _check_key("state", state, q)
         _check_key("action", action, q[state])
         old = q[state][action]
-        target = _compute_target(method, reward, next_row, next_action, gamma, epsilon)
-        next_value = _compute_target(method, 0, next_row, next_action, 1, epsilon)
+        target = _compute_target(method, next_row, next_action, epsilon, reward, gamma)
+        next_value = _compute_target(method, next_row, next_action, epsilon, reward=0, gamma=1)
         new = update(q, state, action, target, alpha=alpha)
         terms = (reward, next_value, alpha, gamma)
         steps.append(Step(state, action, old, target, target - old, new, terms))
@@ -536,11 +537,11 @@ def replay(
 
 def _compute_target(
     method: str,
-    reward: float,
     next_row: Sequence[float] | None,
     next_action: int,
-    gamma: float,
     epsilon: Any,
+    reward: float,
+    gamma: float,
 ) -> float:
     """Return the TD target. At reward 0 and gamma 1, it is the value read from next_row."""
     if method == "q-learning":
@@ -1143,7 +1144,7 @@ type _GreedyPolicy = dict[Hashable, int | None]
 # error is proportional to the magnitude, even where rewards cancel. A NamedTuple is slower here.
 type _Value = tuple[float, float]
 type _Values = dict[Hashable, _Value]
-_IMPROPER_VALUE = (-math.inf, 0.0)
+_NEGATIVE_INFINITY = (-math.inf, 0.0)
 _RELATIVE_ERROR = 5e-14
 _BACKUPS_PER_STATE = 6  # more would save evaluations, but on most grids not enough to save time
 _OVERFLOW_MESSAGE = "returns overflow: episodes terminate too rarely, or rewards are too large"
@@ -1527,13 +1528,13 @@ def _improve_policy(
 
 
 def _compute_row(actions: dict[int, list[_Outcome]], values: _Values, gamma: float) -> list[_Value]:
-    """Return each action's value. A state that values lacks is one that may never terminate."""
+    """Return each action's value. A next state that values lacks has value -inf."""
     row = []
     for outcomes in actions.values():
         value = magnitude = 0.0
         for probability, next_state, reward, terminated in outcomes:
             next_value, next_magnitude = (
-                (0.0, 0.0) if terminated else values.get(next_state, _IMPROPER_VALUE)
+                (0.0, 0.0) if terminated else values.get(next_state, _NEGATIVE_INFINITY)
             )
             value += probability * (reward + gamma * next_value)
             magnitude += probability * (abs(reward) + gamma * next_magnitude)
@@ -1796,7 +1797,7 @@ def _compute_expected_tables(
     for transition, next_action in zip(log, next_actions, strict=True):
         q = [row.copy() for row in tables[-1]]
         next_row = None if transition.terminated else q[transition.next_state]
-        target = _compute_target(method, transition.reward, next_row, next_action, _GAMMA, epsilon)
+        target = _compute_target(method, next_row, next_action, epsilon, transition.reward, _GAMMA)
         update(q, transition.state, transition.action, target, alpha=_ALPHA)
         tables.append(q)
     return tables
@@ -1918,7 +1919,7 @@ def _format_expected_update(result: _TrialResult, index: int, method: str) -> It
         source += f" at any action, such as {next_action}"
     elif method == "sarsa":
         source += f" at the action taken next, {next_action}"
-    next_value = _compute_target(method, 0, next_row, next_action, 1, epsilon)
+    next_value = _compute_target(method, next_row, next_action, epsilon, reward=0, gamma=1)
     old = before[state][action]
     td_error = f"{reward} + {_GAMMA} * {next_value:.6g} - {old:.6g}"
     yield f"    should read {source}"
