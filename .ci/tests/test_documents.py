@@ -99,6 +99,15 @@ def test_evaluation_recipe_learns_other_environments(make_env, shape, optimal_re
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(optimal_return, abs=0.5)
 
 
+def test_cartpole_recipe_learns_to_balance(capsys):
+    import_gymnasium()
+    heading = "CartPole, with continuous observations"
+    env = execute_source(extract_code_block("worked_examples.md", heading, "python"))["env"]
+    assert float(capsys.readouterr().out) > 100
+    random_run = train_with_defaults(env, episodes=500, epsilon=1, seed=0)
+    assert fmean(random_run.returns) == pytest.approx(22, abs=2)
+
+
 def test_cliff_figure_has_labelled_curves(tmp_path, monkeypatch):
     pytest.importorskip("matplotlib").use("agg")  # so that no window opens
     monkeypatch.chdir(tmp_path)

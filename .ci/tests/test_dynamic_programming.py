@@ -197,7 +197,10 @@ def test_lake_with_hole_penalty_has_value_zero():
 
 def test_solve_accepts_loop_whose_rewards_cancel():
     P = [[[(1, 0, 0, False)], [(1, 1, 1, False)], [(1, None, -5, True)]], [[(1, 0, -1, False)]]]
-    assert solve(World(P, 0), gamma=1) == [[0, 0, -5], [-1]]
+    q = solve(World(P, 0), gamma=1)
+    assert q == [[0, 0, -5], [-1]]
+    with pytest.raises(ValueError, match="loop"):  # the tie makes the greedy return undefined
+        evaluate(World(P, 0), q, gamma=1)
 
 
 def test_solve_requires_every_start_to_terminate():
