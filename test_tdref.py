@@ -54,6 +54,8 @@ seeds = st.integers(0, 2**32)
 
 
 # ---- The three invariants, and the blog's thesis ----
+# The last two tests are the thesis: Expected Sarsa's target is never above Q-learning's, and it is
+# lower exactly when exploration can take a worse action.
 
 
 @given(rows, unit_interval)
@@ -101,6 +103,7 @@ def test_targets_differ_iff_exploration_is_suboptimal(reward, row, gamma, epsilo
 @given(st.integers(1, 4), st.integers(1, 4), values)
 def test_new_table_contains_initial_value(n_states, n_actions, initial):
     assert make_table(n_states, n_actions, initial) == [[initial] * n_actions] * n_states
+    assert make_table(n_states, n_actions) == make_table(n_states, n_actions, initial=0)
 
 
 @given(st.integers(1, 4), st.integers(1, 4))
@@ -112,6 +115,7 @@ def test_new_table_has_no_aliased_rows(n_states, n_actions):
 @given(rows)
 @example([-1, -3, -2])
 @example([inf, -inf, inf])
+@example([0.3, 0.1 + 0.2])  # these floats differ by 6e-17, so they do not tie
 def test_greedy_actions_are_all_maximizers(row):
     maximizers = [
         action for action, value in enumerate(row) if all(value >= other for other in row)
@@ -233,6 +237,7 @@ def test_update_writes_only_returned_value(q, target, alpha, data):
 HYPERPARAMETERS = dict(alpha=0.25, gamma=0.5, epsilon=0.125)
 approx = partial(pytest.approx, rel=1e-9, abs=1e-9)
 epsilons = st.sampled_from([0, Fraction(1, 10), Fraction(1, 2), 1])
+step_limits = st.sampled_from([None, 1, 2, 3])
 
 
 @st.composite
@@ -329,15 +334,28 @@ def test_train_equals_replay_of_its_transitions(case, alpha, gamma, epsilon, see
     assert q == replayed
 
 
-@given(draw_model_and_table(always_terminates=True), seeds, methods)
-def test_run_contains_table_returns_and_lengths(case, seed, method):
+@given(draw_model_and_table(always_terminates=True), seeds, methods, step_limits, step_limits)
+def test_run_contains_table_returns_and_lengths(case, seed, method, time_limit, max_steps):
     P, q = case
-    world = RecordingWorld(World(P, 0))
-    run = train(world, method, episodes=4, seed=seed, q=q, **HYPERPARAMETERS)
+    world = RecordingWorld(World(P, 0), time_limit or inf)
+    run = train(world, method, episodes=4, seed=seed, q=q, max_steps=max_steps, **HYPERPARAMETERS)
     returns = [sum(reward for _, _, reward, _ in episode) for episode in world.episodes]
     assert run.q is q
     assert run.returns == approx(returns)
     assert run.lengths == [len(episode) for episode in world.episodes]
+
+
+@given(rows, unit_interval, seeds, methods)
+@settings(max_examples=25)
+def test_train_action_frequencies_match_weights(row, epsilon, seed, method):
+    world = RecordingWorld(make_single_state_world(*[(-1, False)] * len(row)), time_limit=2)
+    q = [[float(value) for value in row]]
+    train(world, method, episodes=1000, alpha=0, gamma=1, epsilon=epsilon, seed=seed, q=q)
+    for step_index in 0, 1:  # Sarsa chooses the first action apart from the others
+        steps = [episode[step_index] for episode in world.episodes]
+        counts = Counter(action for _, action, _, _ in steps)
+        for action, weight in enumerate(policy_weights(row, epsilon=epsilon)):
+            assert is_within_binomial_tolerance(weight, counts[action], 1000)
 
 
 @given(methods)
@@ -345,6 +363,7 @@ def test_only_sarsa_chooses_before_update(method):
     world = RecordingWorld(make_single_state_world((-10, False), (0, True)))
     train(world, method, episodes=1, alpha=1, gamma=0.5, epsilon=0, q=[[1, 0]])
     actions = [action for _, action, _, _ in world.episodes[0]]
+    # The first update makes action 0 worse than action 1, but Sarsa has already chosen it again.
     assert actions == ([0, 0, 1] if method == "sarsa" else [0, 1])
 
 
@@ -380,17 +399,13 @@ def test_alpha_schedule_receives_episode_index(alphas):
     assert run.q == [[approx(8 - td_error)]]
 
 
-@given(st.integers(0, 5))
-def test_epsilon_schedule_receives_episode_index(greedy_count):
-    def get_epsilon(episode):
-        return 0 if episode < greedy_count else 1
-
-    world = make_single_state_world((8, True), (0, True))
-    run = train_with_defaults(
-        world, episodes=greedy_count + 40, epsilon=get_epsilon, seed=0, q=[[1, -1]]
-    )
-    assert run.returns[:greedy_count] == [8] * greedy_count
-    assert set(run.returns[greedy_count:]) == {0, 8}
+@given(st.lists(st.sampled_from([0, 1]), min_size=1, max_size=5), methods)
+def test_epsilon_schedule_receives_episode_index(schedule, method):
+    world = make_single_state_world((0, False), (-1, False))  # only exploration takes action 1
+    arguments = dict(episodes=len(schedule), alpha=0, gamma=1, seed=0, q=[[1, 0]], max_steps=50)
+    run = train(world, method, epsilon=lambda episode: schedule[episode], **arguments)
+    has_explored = [episode_return < 0 for episode_return in run.returns]
+    assert has_explored == [epsilon == 1 for epsilon in schedule]
 
 
 def sample_lake_lengths(seed):
@@ -455,6 +470,7 @@ def test_q_learning_converges_to_shortest_path(pairs, initial):
 @settings(max_examples=10)
 def test_expected_sarsa_converges_to_safer_path(pairs, initial):
     q = sweep_cliff("expected-sarsa", pairs, initial)
+    # The best epsilon-greedy policy's values, from solve(cliff_world(), gamma=1, epsilon=0.1)
     assert q[CLIFF_START] == pytest.approx([-17.950921, -120.707677, -21.707677, -21.707677])
     assert greedy_actions(q[24]) == [0]  # above the start, go up, away from the edge
 
@@ -503,3 +519,10 @@ def test_step_prints_correct_arithmetic(old, reward, row, alpha, gamma, epsilon,
         f"target = {reward} + {gamma} * {next_value} = {step.target}",
         f"q['a'][1] = {old} + {alpha} * ({step.target} - {old}) = {step.new}",
     ]
+
+
+@given(st.floats(-1e6, 1e6))
+def test_step_prints_floats_to_twelve_digits(reward):
+    [step] = replay([[0]], [(0, 0, reward, None)], "q-learning", alpha=1, gamma=1)
+    printed_value = float(str(step).split()[-1])
+    assert printed_value == pytest.approx(reward, rel=1e-11, abs=0)
