@@ -345,9 +345,11 @@ def test_run_contains_table_returns_and_lengths(case, seed, method, time_limit, 
     assert run.lengths == [len(episode) for episode in world.episodes]
 
 
-@given(rows, unit_interval, seeds, methods)
-@settings(max_examples=25)
-def test_train_action_frequencies_match_weights(row, epsilon, seed, method):
+@pytest.mark.parametrize("method", METHODS)
+@given(rows, unit_interval, seeds)
+@example([1, 0], Fraction(1, 2), 0)
+@settings(max_examples=10)
+def test_train_action_frequencies_match_weights(method, row, epsilon, seed):
     world = RecordingWorld(make_single_state_world(*[(-1, False)] * len(row)), time_limit=2)
     q = [[float(value) for value in row]]
     train(world, method, episodes=1000, alpha=0, gamma=1, epsilon=epsilon, seed=seed, q=q)
