@@ -830,46 +830,33 @@ def _parse_model(P: Iterable[object]) -> _Model:
     given = {
         state: _convert_to_mapping(actions) for state, actions in _convert_to_mapping(P).items()
     }
-    for state, actions in given.items():
-        if actions.keys() != set(range(len(actions))):
-            raise ValueError(
-                f"P[{state!r}] must number its actions from 0 with no gap, got {list(actions)}"
-            )
-        for action, outcomes in actions.items():
-            name = f"P[{state!r}][{action}]"
-            _check_outcomes(name, outcomes, given)
+    _check_model_format(given)
     absorbing = {state for state, actions in given.items() if _is_absorbing(state, actions)}
     return {
         state: {
-            action: _parse_outcomes(f"P[{state!r}][{action}]", actions[action], absorbing)
+            action: _parse_outcomes(f"P[{state!r}][{action}]", actions[action], given, absorbing)
             for action in range(len(actions))
         }
         for state, actions in given.items()
     }
 
 
-def _check_outcomes(name: str, outcomes: list[_Outcome], P: Mapping[Hashable, object]) -> None:
-    try:
-        is_finite = all(
-            math.isfinite(probability) and math.isfinite(reward)
-            for probability, _, reward, _ in outcomes
-        )
-    except TypeError, ValueError:
-        raise ValueError(
-            f"{name} must be a list of tuples (probability, next_state, reward, terminated), "
-            f"whose probability and reward are numbers, got {outcomes!r:.200}"
-        ) from None
-    if not is_finite:
-        raise ValueError(
-            f"{name} must have finite probabilities and rewards, got {outcomes!r:.200}"
-        )
-    for _, next_state, _, terminated in outcomes:
-        _check_boolean(f"terminated in {name}", terminated)
-        if not terminated and not (isinstance(next_state, Hashable) and P.get(next_state)):
+def _check_model_format(P: Mapping[Hashable, Mapping[int, list[_Outcome]]]) -> None:
+    for state, actions in P.items():
+        if actions.keys() != set(range(len(actions))):
             raise ValueError(
-                f"next_state in {name} must be a state that has actions in P, unless terminated "
-                f"is True, got {next_state!r:.200}"
+                f"P[{state!r}] must number its actions from 0 with no gap, got {list(actions)}"
             )
+        for action, outcomes in actions.items():
+            try:
+                for probability, _, reward, _ in outcomes:
+                    math.fsum((probability, reward))  # raises unless both are numbers
+            except TypeError, ValueError:
+                raise ValueError(
+                    f"P[{state!r}][{action}] must be a list of tuples "
+                    "(probability, next_state, reward, terminated), "
+                    f"whose probability and reward are numbers, got {outcomes!r:.200}"
+                ) from None
 
 
 def _is_absorbing(state: Hashable, actions: Mapping[int, list[_Outcome]]) -> bool:
@@ -883,12 +870,20 @@ def _is_absorbing(state: Hashable, actions: Mapping[int, list[_Outcome]]) -> boo
 
 
 def _parse_outcomes(
-    name: str, outcomes: list[_Outcome], absorbing: set[Hashable]
+    name: str, outcomes: list[_Outcome], P: Mapping[Hashable, object], absorbing: set[Hashable]
 ) -> list[_Outcome]:
     """Return the outcomes of positive probability, in floats, with probabilities that sum to 1."""
-    for probability, _, _, _ in outcomes:
+    for probability, next_state, reward, terminated in outcomes:
         if not probability >= 0:  # also rejects NaN
             raise ValueError(f"{name} must have nonnegative probabilities, got {probability!r}")
+        _check_boolean(f"terminated in {name}", terminated)
+        if not math.isfinite(reward):
+            raise ValueError(f"{name} must have finite rewards, got {reward!r}")
+        if not terminated and not (isinstance(next_state, Hashable) and P.get(next_state)):
+            raise ValueError(
+                f"next_state in {name} must be a state that has actions in P, unless terminated "
+                f"is True, got {next_state!r:.200}"
+            )
     total = math.fsum([outcome[0] for outcome in outcomes])
     if abs(total - 1) >= 1e-6:  # the tolerance allows for 32-bit floats
         raise ValueError(f"{name} must have probabilities that sum to 1, got {total!r}")
@@ -924,7 +919,7 @@ def _parse_start(start: Any, P: _Model) -> Any:
         )
     return {
         state: probability
-        for probability, state, _, _ in _parse_outcomes("start", outcomes, absorbing=set())
+        for probability, state, _, _ in _parse_outcomes("start", outcomes, P, absorbing=set())
     }
 
 
