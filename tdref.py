@@ -1292,7 +1292,8 @@ def _find_zero_reward_loops(
         (state, action)
         for state, actions in P.items()
         for action, outcomes in actions.items()
-        if any(terminated or reward != 0 for _, _, reward, terminated in outcomes)
+        for _, _, reward, terminated in outcomes
+        if terminated or reward != 0
     ]
     loop_actions = _remove_actions(P, predecessors, exits, epsilon)
     return [state for state in P if loop_actions[state]]
@@ -1550,7 +1551,7 @@ def _merge_ties(row: list[_Value]) -> list[float]:
     candidates = sorted(row)
     merged = [0.0] * len(row)
     # In this order, a candidate that is too high for one action is too high for all later ones.
-    for action in sorted(range(len(row)), key=lambda action: -upper_bounds[action]):
+    for action in sorted(range(len(row)), key=upper_bounds.__getitem__, reverse=True):
         while _is_greater(candidates[-1], row[action]):
             candidates.pop()
         merged[action], _ = candidates[-1]
