@@ -913,6 +913,7 @@ def _parse_start(start: Any, P: _Model) -> Any:
         )
     given = dict(start.items() if hasattr(start, "items") else enumerate(start))
     outcomes = [(given[state], state, 0.0, False) for state in given if given[state] != 0]
+    # Checked here, because the message of _parse_outcomes names next_state and terminated.
     if invalid_states := [state for _, state, _, _ in outcomes if not P.get(state)]:
         raise ValueError(
             f"start must have only states with actions in P, got {invalid_states[0]!r:.200}"

@@ -353,7 +353,7 @@ def test_train_action_frequencies_match_weights(method, row, epsilon, seed):
     world = RecordingWorld(make_single_state_world(*[(-1, False)] * len(row)), time_limit=2)
     q = [[float(value) for value in row]]
     train(world, method, episodes=1000, alpha=0, gamma=1, epsilon=epsilon, seed=seed, q=q)
-    for step_index in 0, 1:  # Sarsa chooses the first action apart from the others
+    for step_index in 0, 1:  # Sarsa's later actions come from next_action, unlike its first
         steps = [episode[step_index] for episode in world.episodes]
         counts = Counter(action for _, action, _, _ in steps)
         for action, weight in enumerate(policy_weights(row, epsilon=epsilon)):
