@@ -960,6 +960,9 @@ _FIELD_ALIASES = {
 }
 _FIELD_ORDER = "(state, action, reward, next_state)"
 _TERMINATION_HINT = "mark termination with next_state=None, or with a field named terminated"
+_NEXT_STATE_HINT = (
+    f". The field order is {_FIELD_ORDER}. If next_state is terminal, {_TERMINATION_HINT}"
+)
 
 # state, action, reward, next_state (None on termination), next_action, is_named
 # A plain tuple, because a NamedTuple makes replay about a tenth slower.
@@ -1034,14 +1037,19 @@ def _parse_field_names(given_names: tuple[Hashable, ...]) -> list[str]:
     return names
 
 
-def _check_key(field: str, key: Any, items: Any) -> None:
+def _check_key(field: str, key: Any, items: Any, hint: str = "") -> None:
     """Require a transition's field to select a row of a table, or a value of a row."""
+    # A list would accept -1, and an array would accept a tuple too.
+    if not ((isinstance(key, int) and key >= 0) or hasattr(items, "keys")):
+        raise ValueError(
+            f"q has no {field} {key!r}: it must be a nonnegative int, "
+            f"because the {type(items).__name__} that it indexes is not a dict{hint}"
+        )
     try:
         items[key]
     except LookupError, TypeError:
         raise ValueError(
-            f"q has no {field} {key!r}: it is not a key or index of {items!r:.200}"
-            + (f". If it is terminal, {_TERMINATION_HINT}" if field == "next_state" else "")
+            f"q has no {field} {key!r}: it is not a key or index of {items!r:.200}{hint}"
         ) from None
 
 
@@ -1051,18 +1059,16 @@ def _get_next_row(
     """Return the next row as a sequence, and the index of Sarsa's next action in it."""
     if next_state is None:
         return None, None
-    if isinstance(next_state, (float, bool)):  # a reward or a flag can equal an integer state
-        is_state = isinstance(q, dict) and any(isinstance(key, type(next_state)) for key in q)
-    else:  # a defaultdict would accept pandas' missing value, and a list would accept -1
-        is_state = repr(next_state) != "<NA>" and (
-            isinstance(q, dict) or not isinstance(next_state, int) or next_state >= 0
-        )
-    if not is_state:
+    # A defaultdict would accept pandas' missing value. A reward or a flag can equal an int state.
+    if repr(next_state) == "<NA>" or (
+        isinstance(next_state, (float, bool))
+        and not (isinstance(q, dict) and any(isinstance(key, type(next_state)) for key in q))
+    ):
         raise ValueError(
             f"q has no next_state {next_state!r}. The field order is {_FIELD_ORDER}, and numbered "
             "states are int. A missing next_state in a frame needs True in a terminated column"
         )
-    _check_key("next_state", next_state, q)
+    _check_key("next_state", next_state, q, _NEXT_STATE_HINT)
     row = q[next_state]
     # A defaultdict omits its untried actions.
     if hasattr(row, "__missing__") or not hasattr(row, "__len__") or len(row) == 0:

@@ -222,6 +222,8 @@ def test_unknown_columns_require_terminated_column(tmp_path):
     frame = pandas.read_csv(tmp_path / "log.csv")
     expected = replay_with_defaults((0, 1, 2, 1), (1, 0, 8, None))
     assert replay_with_defaults(*frame.itertuples()) == expected
+    spaced = frame.rename(columns={"next_state": "next state"})
+    assert replay_with_defaults(*spaced.to_dict("records")) == expected
     with pytest.raises(ValueError, match="episode"):
         replay_with_defaults(*frame.rename(columns={"terminated": "done"}).itertuples())
 
@@ -244,6 +246,7 @@ def test_missing_values_require_terminated_column(dtype):
     frame["terminated"] = frame.next_state.isna()
     expected = replay_with_defaults(*log, method="sarsa")
     assert replay_with_defaults(*frame.itertuples(), method="sarsa") == expected
+    assert replay_with_defaults(*frame.to_dict("records"), method="sarsa") == expected
 
 
 @parametrize_method
@@ -471,6 +474,30 @@ def test_replay_error_names_unknown_state_or_action(make_q, state, action, unkno
         replay_with_defaults(transition | {field: unknown}, q=q, method="sarsa")
     assert ("next_state=None" in str(caught.value)) == (field == "next_state")
     assert q == make_q()
+
+
+@pytest.mark.parametrize("field", ["state", "action", "next_state", "next_action"])
+@pytest.mark.parametrize("index", [(-1,), (0, 1), [1], "1", -1], ids=repr)
+@parametrize_cases("convert_table", list=list, array=lambda rows: import_numpy().array(rows))
+def test_replay_requires_int_to_index_list_or_array(convert_table, index, field):
+    transition = dict(state=0, action=0, reward=1, next_state=1, next_action=0) | {field: index}
+    q = convert_table([[0.0, 0.0], [5.0, 9.0]])
+    with pytest.raises(ValueError, match=re.escape(f" {field} {index!r}") + ".* nonnegative int"):
+        replay_with_defaults(transition, q=q, method="sarsa")
+    assert list(q[0]) == [0, 0]
+
+
+@parametrize_method
+@parametrize_cases(
+    "make_q, state, action, next_state",
+    named=(lambda: {"B": {"east": 0}, "C": {"east": 0}}, "B", "east", "C"),
+    indexed=(lambda: [[0], [0]], 0, 0, 1),
+)
+@pytest.mark.parametrize("reward", [-1, 10, 0.5])
+def test_reward_last_error_gives_field_order(reward, make_q, state, action, next_state, method):
+    transition = make_transition(method, state, action, next_state, reward, action)
+    with pytest.raises(ValueError, match=r"\(state, action, reward, next_state\)"):
+        replay_with_defaults(transition, q=make_q(), method=method)
 
 
 @parametrize_method
