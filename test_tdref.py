@@ -152,6 +152,7 @@ def test_action_frequencies_match_weights(row, epsilon, seed):
 
 
 @given(rows, unit_interval)
+@example([2, 1], Fraction(1, 1000))  # a small weight still counts
 def test_expected_value_is_weighted_sum(row, epsilon):
     weights = policy_weights(row, epsilon=epsilon)
     weighted_sum = sum(weights[action] * row[action] for action in range(len(row)))
@@ -178,12 +179,14 @@ def test_sarsa_target_discounts_next_action_value(reward, row, gamma):
 
 
 @given(values, rows, open_unit_interval)
+@example(1, [2], 0)  # gamma 0
 def test_q_learning_target_maximizes_sarsa_targets(reward, row, gamma):
     sarsa_targets = [sarsa_target(reward, row, action, gamma=gamma) for action in range(len(row))]
     assert q_learning_target(reward, row, gamma=gamma) == max(sarsa_targets)
 
 
 @given(values, rows, open_unit_interval, unit_interval)
+@example(1, [2], 0, 1)  # gamma 0
 def test_expected_sarsa_target_averages_sarsa_targets(reward, row, gamma, epsilon):
     mean = sum(
         weight * sarsa_target(reward, row, action, gamma=gamma)
@@ -391,6 +394,16 @@ def test_train_bootstraps_on_truncation(case, gamma, seed, method, env_truncates
     assert q[state][action] == approx(reward + gamma * next_value)
 
 
+@given(st.booleans())
+def test_sarsa_explores_on_truncation(env_truncates):
+    bandit = make_single_state_world((1, False), (1, False))
+    world = RecordingWorld(bandit, time_limit=1 if env_truncates else inf)
+    max_steps = None if env_truncates else 1
+    arguments = dict(episodes=1, alpha=1, gamma=0.5, epsilon=1, max_steps=max_steps)
+    tables = [train(world, "sarsa", seed=seed, q=[[8, -8]], **arguments).q for seed in range(50)]
+    assert [[1 + 0.5 * -8, -8]] in tables  # some run bootstraps from the non-greedy action
+
+
 @given(st.lists(unit_interval, min_size=1, max_size=5))
 def test_alpha_schedule_receives_episode_index(alphas):
     world = make_single_state_world((8, True))
@@ -425,6 +438,12 @@ def test_seed_determines_run(seed):
 def test_runs_differ_without_shared_seed(seed):
     assert sample_lake_lengths(seed) != sample_lake_lengths(seed + 1)
     assert sample_lake_lengths(None) != sample_lake_lengths(None)
+
+
+@given(seeds, methods)
+def test_env_samples_differ_between_episodes(seed, method):
+    coin = World([[[(0.5, 0, 0, True), (0.5, 0, 1, True)]]], 0)
+    assert set(train_with_defaults(coin, method, episodes=50, seed=seed).returns) == {0, 1}
 
 
 # ---- The cliff ----
@@ -521,6 +540,14 @@ def test_step_prints_correct_arithmetic(old, reward, row, alpha, gamma, epsilon,
         f"target = {reward} + {gamma} * {next_value} = {step.target}",
         f"q['a'][1] = {old} + {alpha} * ({step.target} - {old}) = {step.new}",
     ]
+
+
+@given(values, values, methods)
+def test_steps_record_next_value_before_each_update(old, reward, method):
+    self_transition = make_transition(method, 0, 0, reward, 0, 0)
+    steps = replay([[old]], [self_transition] * 2, method, alpha=1, gamma=1, epsilon=Fraction(0))
+    next_values = [step.terms[1] for step in steps]  # terms is (reward, future, alpha, gamma)
+    assert next_values == [old, reward + old]
 
 
 @given(st.floats(-1e6, 1e6))
