@@ -2,6 +2,7 @@
 
 import doctest
 import os
+import re
 import subprocess
 import sys
 from collections import namedtuple
@@ -60,6 +61,20 @@ def execute_source(source):
     namespace = {"__name__": "copy"}
     exec(source, namespace)
     return namespace
+
+
+def read_document(name):
+    return (PROJECT_DIRECTORY / name).read_text()
+
+
+def read_after_heading(name, heading):
+    _, text = read_document(name).split(f"# {heading}\n")
+    return text
+
+
+def extract_code_block(name, heading, language):
+    """Return the first block in this language after the heading."""
+    return re.search(f"```{language}\n(.*?)```", read_after_heading(name, heading), re.DOTALL)[1]
 
 
 def assert_doctests_pass(text, namespace):

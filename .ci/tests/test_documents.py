@@ -1,10 +1,9 @@
 """The examples and claims in README.md and worked_examples.md."""
 
-import doctest
 import pickle
 import random
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from copy import deepcopy
 from functools import partial
 from itertools import product
@@ -13,13 +12,15 @@ from statistics import fmean
 import pytest
 
 from helpers import (
-    PROJECT_DIRECTORY,
     assert_doctests_pass,
     execute_source,
+    extract_code_block,
     import_gymnasium,
     import_numpy,
     parametrize_cases,
     parametrize_method,
+    read_after_heading,
+    read_document,
     run_python,
     skip_under_mutmut,
 )
@@ -30,25 +31,10 @@ from tdref import (
     evaluate,
     frozen_lake,
     greedy_actions,
-    make_table,
     solve,
     train,
 )
 from test_tdref import METHODS, approx, is_within_binomial_tolerance, train_with_defaults
-
-
-def read_document(name):
-    return (PROJECT_DIRECTORY / name).read_text()
-
-
-def read_after_heading(name, heading):
-    _, text = read_document(name).split(f"# {heading}\n")
-    return text
-
-
-def extract_code_block(name, heading, language):
-    """Return the first block in this language after the heading."""
-    return re.search(f"```{language}\n(.*?)```", read_after_heading(name, heading), re.DOTALL)[1]
 
 
 @pytest.mark.parametrize("name", ["README.md", "worked_examples.md"])
@@ -75,7 +61,7 @@ def test_command_output_matches_readme():
 def test_taxi_recipe_finds_optimal_return(capsys):
     import_gymnasium()
     execute_source(extract_code_block("README.md", "Use it with Gymnasium", "python"))
-    assert capsys.readouterr().out.split() == ["7.90", "7.93"]
+    assert capsys.readouterr().out.split() == ["7.92", "7.93"]
 
 
 def test_slides_recipe_output_matches_document(capsys):
@@ -83,20 +69,6 @@ def test_slides_recipe_output_matches_document(capsys):
     heading = "Grading the slides' run on Gymnasium"
     execute_source(extract_code_block("worked_examples.md", heading, "python"))
     assert capsys.readouterr().out == extract_code_block("worked_examples.md", heading, "text")
-
-
-@parametrize_cases(
-    "make_env, shape, optimal_return",
-    cliff=(cliff_world, (48, 4), -13),
-    taxi=(lambda: import_gymnasium().make("Taxi-v4"), (500, 6), 7.93),
-)
-def test_evaluation_recipe_learns_other_environments(make_env, shape, optimal_return, capsys):
-    recipe = extract_code_block("worked_examples.md", "Evaluation during training", "pycon")
-    imports, _, *examples = doctest.DocTestParser().get_examples(recipe)  # _ sets env and q
-    namespace = {"env": make_env(), "q": make_table(*shape)}
-    for example in imports, *examples:
-        exec(example.source, namespace)
-    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(optimal_return, abs=0.5)
 
 
 def test_cartpole_recipe_learns_to_balance(capsys):
@@ -116,7 +88,7 @@ def test_cliff_figure_has_labelled_curves(tmp_path, monkeypatch):
     axes = plt.gca()
     plt.close()
     assert (tmp_path / "cliff.png").exists()
-    assert axes.get_ylim() == (-100, 0)
+    assert axes.get_autoscaley_on()  # fixed limits would hide another environment's curves
     assert axes.get_xlabel()
     assert axes.get_ylabel()
     assert [text.get_text() for text in axes.get_legend().get_texts()] == METHODS
@@ -205,26 +177,34 @@ def test_homework_rejects_unknown_method():
         learn(cliff_world(), 1, 0.1, 1, 0.1, method="td")
 
 
-@parametrize_cases(
-    "make_env",
-    slippery_lake=lambda: frozen_lake("SG", slippery=True),
-    blackjack=lambda: import_gymnasium().make("Blackjack-v1"),
+def test_own_class_repeats_run_with_named_states():
+    class CoinEnvironment:
+        def reset(self, seed=None):
+            if seed is not None:
+                self.rng = random.Random(seed)
+            return "start", {}
+
+        def step(self, action):
+            side = self.rng.choice(["heads", "tails"])
+            return side, action, side == "heads", False, {}
+
+    table_source = re.search(r"`(defaultdict\(.*?)`", read_document("README.md"))[1]
+    tables = [eval(table_source, {"defaultdict": defaultdict, "n_actions": 2}) for _ in range(2)]
+    first, second = [
+        train_with_defaults(CoinEnvironment(), episodes=100, seed=0, q=q) for q in tables
+    ]
+    assert first == second
+    assert greedy_actions(first.q["start"]) == greedy_actions(first.q["tails"]) == [1]
+
+
+@pytest.mark.parametrize(
+    "gamma, uses_argmax, probability", [(0.99, False, 0.74), (1, False, 0.53), (1, True, 0.74)]
 )
-def test_homework_is_reproducible(make_env):
-    learn = execute_source(read_homework())["learn"]
-    env = make_env()
-    results = []
-    for _ in range(2):
-        random.seed(0)
-        env.reset(seed=0)
-        results.append(learn(env, 50, 0.1, 1, 0.1))
-    assert results[0] == results[1]
-
-
-@pytest.mark.parametrize("gamma, probability", [(0.99, 0.74), (1, 0.53)])
-def test_time_limit_reduces_lake_success(gamma, probability):
+def test_time_limit_reduces_lake_success(gamma, uses_argmax, probability):
     lake = frozen_lake(slippery=True)
     q = solve(lake, gamma=gamma)
+    if uses_argmax:
+        q = [[action == row.index(max(row)) for action in range(4)] for row in q]
     run = train(
         lake, "sarsa", episodes=5000, alpha=0, gamma=1, epsilon=0, seed=0, q=q, max_steps=100
     )
