@@ -113,7 +113,7 @@ def test_stated_policy_recipe_accepts_named_states(capsys):
     policy = {"start": [0.5, 0.5], "middle": [0.2, 0.5, 0.3]}
     run_doctest_recipe("The value of a stated policy", world=make_named_world(), policy=policy)
     middle_value = (0.2 * 3 + 0.5 * -1) / (1 - 0.5 * 0.9)
-    assert read_last_line(capsys) == [round(0.5 * 0.9 * middle_value + 0.5 * 1, 2)]
+    assert read_last_line(capsys) == [round(0.5 * 0.9 * middle_value + 0.5 * 1, 5)]
 
 
 @parametrize_cases(
