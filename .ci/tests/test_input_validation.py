@@ -395,6 +395,8 @@ def test_train_rejects_negative_state():
     "cause, call",
     too_many_entries=("entries", lambda: make_table(10**9, 4)),
     no_states=("positive", lambda: make_table(-1, 4)),
+    negative_state=("^state.*negative", lambda: update([[0], [0]], -1, 0, 1, alpha=1)),
+    negative_action=("^action.*negative", lambda: update([[0, 0]], 0, -1, 1, alpha=1)),
     negative_next_action=("next_action", lambda: sarsa_target(0, [1, 2], -1, gamma=1)),
     true_next_action=("flag", lambda: sarsa_target(0, [1, 2], True, gamma=1)),
     false_next_action=("flag", lambda: sarsa_target(0, [1, 2], False, gamma=1)),
