@@ -56,9 +56,9 @@ def run_python(*arguments, cwd=PROJECT_DIRECTORY):
     return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
 
 
-def execute_source(source):
-    """Run the source as a module, and return its namespace."""
-    namespace = {"__name__": "copy"}
+def execute_source(source, **variables):
+    """Run the source as a module with these global variables, and return its namespace."""
+    namespace = {"__name__": "copy", **variables}
     exec(source, namespace)
     return namespace
 

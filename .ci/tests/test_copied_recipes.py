@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 
 import pytest
 
-from helpers import extract_code_block, import_gymnasium, parametrize_cases
+from helpers import execute_source, extract_code_block, import_gymnasium, parametrize_cases
 from tdref import World, cliff_world, frozen_lake, render
 
 
@@ -33,17 +33,15 @@ def run_script_recipe(document, heading, env):
     """Run a script with env in place of its own environment, and return its namespace."""
     source = extract_code_block(document, heading, "python")
     source = replace_once(r"gymnasium\.make\(.*\)|Cliff\(\)", "other_env", source)
-    namespace = {"__name__": "__main__", "other_env": env}
-    exec(source, namespace)
-    return namespace
+    return execute_source(source, __name__="__main__", other_env=env)
 
 
-def read_last_line(capsys):
+def parse_last_line(capsys):
     return [float(word) for word in capsys.readouterr().out.splitlines()[-1].split()]
 
 
-def make_gymnasium_env(name, **options):
-    return import_gymnasium().make(name, **options)
+def make_gymnasium_env(env_id, **options):
+    return import_gymnasium().make(env_id, **options)
 
 
 def make_named_world():
@@ -74,12 +72,14 @@ def sample_greedy_returns(env, q, episode_count):
 
 
 @parametrize_cases(
-    "name, minimum_return", long_episodes=("FrozenLake8x8-v1", 0.6), tuples=("Blackjack-v1", -0.25)
+    "env_id, minimum_return",
+    long_episodes=("FrozenLake8x8-v1", 0.6),
+    tuples=("Blackjack-v1", -0.25),
 )
-def test_evaluation_recipe_matches_independent_loop(name, minimum_return, capsys):
-    env = make_gymnasium_env(name)
+def test_evaluation_recipe_matches_independent_loop(env_id, minimum_return, capsys):
+    env = make_gymnasium_env(env_id)
     namespace = run_doctest_recipe("Evaluation during training", env=env)
-    _, mean_return, _ = read_last_line(capsys)
+    _, mean_return, _ = parse_last_line(capsys)
     returns = sample_greedy_returns(env, namespace["q"], 1000)
     standard_error = stdev(returns) * sqrt(1 / 1000 + 1 / len(namespace["run"].returns))
     assert mean_return == pytest.approx(fmean(returns), abs=3 * standard_error)
@@ -88,7 +88,7 @@ def test_evaluation_recipe_matches_independent_loop(name, minimum_return, capsys
 
 def test_evaluation_recipe_learns_without_time_limit(capsys):
     run_doctest_recipe("Evaluation during training", env=cliff_world())
-    assert read_last_line(capsys) == [5000, -13, 13]
+    assert parse_last_line(capsys) == [5000, -13, 13]
 
 
 def test_readme_script_learns_slippery_lake(capsys):
@@ -101,30 +101,30 @@ def test_double_q_learning_respects_taxi_time_limit(capsys):
     env = import_gymnasium().wrappers.RecordEpisodeStatistics(taxi, buffer_length=10**6)
     run_doctest_recipe("Your own variant: Double Q-learning", env=env)
     assert max(env.length_queue) == taxi.spec.max_episode_steps
-    assert read_last_line(capsys) == [pytest.approx(7.93, abs=0.5)]
+    assert parse_last_line(capsys) == [pytest.approx(7.93, abs=0.5)]
 
 
 def test_double_q_learning_accepts_named_states(capsys):
     run_doctest_recipe("Your own variant: Double Q-learning", env=make_named_world())
-    assert read_last_line(capsys) == [3]
+    assert parse_last_line(capsys) == [3]
 
 
 def test_stated_policy_recipe_accepts_named_states(capsys):
     policy = {"start": [0.5, 0.5], "middle": [0.2, 0.5, 0.3]}
     run_doctest_recipe("The value of a stated policy", world=make_named_world(), policy=policy)
     middle_value = (0.2 * 3 + 0.5 * -1) / (1 - 0.5 * 0.9)
-    assert read_last_line(capsys) == [round(0.5 * 0.9 * middle_value + 0.5 * 1, 5)]
+    assert parse_last_line(capsys) == [round(0.5 * 0.9 * middle_value + 0.5 * 1, 5)]
 
 
 @parametrize_cases(
-    "heading, name",
+    "heading, env_id",
     homework=("A homework file", "Blackjack-v1"),
     slides=("Grading the slides' run on Gymnasium", "FrozenLake-v1"),
 )
-def test_script_repeats_run_in_stochastic_env(heading, name, capsys):
+def test_script_repeats_run_in_stochastic_env(heading, env_id, capsys):
     outputs = []
     for _ in range(2):
-        run_script_recipe("worked_examples.md", heading, make_gymnasium_env(name))
+        run_script_recipe("worked_examples.md", heading, make_gymnasium_env(env_id))
         outputs.append(capsys.readouterr().out)
     assert outputs[0] == outputs[1] != ""
 
